@@ -1,0 +1,17 @@
+"""The errors that commands report in a few lines, without a traceback."""
+
+
+class MaxtrainError(Exception):
+    """Something that the user can mend. The message names the cause and the mend."""
+
+
+class ConfigError(MaxtrainError, ValueError):
+    """A key, a value or a combination that cannot be run."""
+
+
+class DataError(MaxtrainError, ValueError):
+    """A dataset or tokenizer that is missing, damaged or does not fit the model."""
+
+
+class CheckpointError(MaxtrainError):
+    """Weights or a run folder that cannot be read or written."""
