@@ -33,7 +33,7 @@ head_dim: 128  # Size of one head.
 base_mlp_dim: 7168  # Width of a dense MLP.
 base_num_decoder_layers: 16  # Layers.
 vocab_size: 32000  # Rows of the embedding; at least the tokenizer's size.
-mlp_activations: ["silu", "linear"]  # The gate's activation (silu, gelu, gelu_exact, relu or sigmoid), then `linear`.
+mlp_activations: ["silu", "linear"]  # The gate's activation (silu, gelu, gelu_exact, quick_gelu or relu), then `linear`.
 mlp_activations_limit: -1.0  # Clamp of gpt-oss's gate and up projections; -1 is none.
 mlp_bias: false  # Biases in the MLPs and experts.
 logits_via_embedding: false  # Tie the output head to the embedding.

@@ -1,0 +1,23 @@
+decoder_block: gemma4
+base_num_decoder_layers: 30
+base_emb_dim: 2816
+base_num_query_heads: 16
+base_num_kv_heads: 8
+head_dim: 256
+base_mlp_dim: 2112
+num_experts: 128
+num_experts_per_tok: 8
+base_moe_mlp_dim: 704
+vocab_size: 262144
+logits_via_embedding: true
+sliding_window_size: 1024
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 1000000
+max_position_embeddings: 262144
+mlp_activations: [gelu, linear]
+local_rope_max_timescale: 10000
+rope_type: proportional
+global_head_dim: 512
+global_num_kv_heads: 2
+share_kv_projections: true
+final_logits_soft_cap: 30

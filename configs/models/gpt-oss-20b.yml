@@ -1,0 +1,22 @@
+decoder_block: gpt_oss
+base_num_decoder_layers: 24
+base_emb_dim: 2880
+base_num_query_heads: 64
+base_num_kv_heads: 8
+head_dim: 64
+base_mlp_dim: 2880
+num_experts: 32
+num_experts_per_tok: 4
+base_moe_mlp_dim: 2880
+vocab_size: 201088
+sliding_window_size: 128
+normalization_layer_epsilon: 1.0e-5
+rope_max_timescale: 150000
+max_position_embeddings: 131072
+attention_bias: true
+mlp_bias: true
+mlp_activations: [quick_gelu, linear]
+mlp_activations_limit: 7
+rope_type: yarn
+rope_factor: 32
+rope_truncate: false

@@ -1,0 +1,15 @@
+decoder_block: qwen3_moe
+base_num_decoder_layers: 94
+base_emb_dim: 4096
+base_num_query_heads: 64
+base_num_kv_heads: 4
+head_dim: 128
+base_mlp_dim: 1536
+num_experts: 128
+num_experts_per_tok: 8
+base_moe_mlp_dim: 1536
+vocab_size: 151936
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 5000000
+max_position_embeddings: 262144
+norm_topk_prob: true

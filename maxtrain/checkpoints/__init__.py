@@ -1,0 +1,1 @@
+"""Weights on disk: our Orbax checkpoints, and Hugging Face folders."""

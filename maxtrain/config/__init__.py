@@ -1,0 +1,1 @@
+"""The parts of `pyconfig`: keys, files, values and checks. Nothing here imports JAX."""

@@ -1,0 +1,92 @@
+"""Refuses combinations of keys that cannot run."""
+
+import re
+from collections.abc import Iterator
+
+from ml_collections import FrozenConfigDict
+
+from maxtrain.config import maxtext
+from maxtrain.errors import ConfigError
+from maxtrain.models.registry import model_spec
+from maxtrain.runtime.mesh_shape import check_mesh_keys
+
+
+def check(config: FrozenConfigDict) -> None:
+    problems = [*_architecture(config), *_experts(config), *_run(config), *_not_built(config)]
+    if problems:
+        raise ConfigError("\n".join(problems))
+    model_spec(config)
+    check_mesh_keys(config)
+
+
+def _show(config: FrozenConfigDict, name: str) -> str:
+    value = config[name]
+    return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def _architecture(c: FrozenConfigDict) -> Iterator[str]:
+    for name in ("base_num_kv_heads", "global_num_kv_heads"):
+        if c[name] and c.base_num_query_heads % c[name] and c.attention_type != "mla":
+            yield f"{_show(c, name)} must divide {_show(c, 'base_num_query_heads')}."
+    for name in ("head_dim", "global_head_dim", "qk_rope_head_dim"):
+        if c[name] % 2:
+            yield f"{_show(c, name)} must be even, because RoPE rotates pairs."
+    if len(c.mlp_activations) != 2 or c.mlp_activations[0] == "linear" or c.mlp_activations[1] != "linear":
+        yield f"mlp_activations={list(c.mlp_activations)} must be a gated pair, such as [silu, linear]."
+    if c.layer_types and c.attention_type != "global":
+        yield f"{_show(c, 'attention_type')} and layer_types both say what the layers are. Set one."
+    if c.rope_high_freq_factor <= c.rope_low_freq_factor:
+        yield f"{_show(c, 'rope_high_freq_factor')} must be above {_show(c, 'rope_low_freq_factor')}."
+    if c.rope_max_timescale <= 1:
+        yield f"{_show(c, 'rope_max_timescale')} must be above 1."
+
+
+def _experts(c: FrozenConfigDict) -> Iterator[str]:
+    if c.num_experts_per_tok > c.num_experts:
+        yield f"{_show(c, 'num_experts_per_tok')} must be at most {_show(c, 'num_experts')}."
+    if c.num_experts > 1 and c.sparse_matmul and c.capacity_factor > 0:
+        yield (
+            f"{_show(c, 'capacity_factor')} needs sparse_matmul=false: the sparse path never drops a token. "
+            "Or set capacity_factor=-1."
+        )
+    if c.n_routing_groups > 0:
+        if c.num_experts % c.n_routing_groups:
+            yield f"{_show(c, 'n_routing_groups')} must divide {_show(c, 'num_experts')}."
+        fewest = -(-c.num_experts_per_tok * c.n_routing_groups // c.num_experts)
+        if not fewest <= c.topk_routing_group <= c.n_routing_groups:
+            yield f"{_show(c, 'topk_routing_group')} must be from {fewest} to {_show(c, 'n_routing_groups')}."
+
+
+def _run(c: FrozenConfigDict) -> Iterator[str]:
+    if c.steps == -1:
+        yield "steps=-1 means learning_rate_schedule_steps, which is -1 too. Set one of them."
+    if c.lr_schedule_type == "wsd" and c.warmup_steps_fraction + c.wsd_decay_steps_fraction > 1:
+        yield f"{_show(c, 'warmup_steps_fraction')} and {_show(c, 'wsd_decay_steps_fraction')} add up to over 1."
+    if c.profiler and c.skip_first_n_steps_for_profiler >= c.steps > 0:
+        yield f"{_show(c, 'skip_first_n_steps_for_profiler')} leaves nothing of {_show(c, 'steps')} to profile."
+    if c.cpu_devices and c.hardware not in ("", "cpu"):
+        yield f"{_show(c, 'cpu_devices')} needs hardware=cpu, not {_show(c, 'hardware')}."
+    if c.run_name.startswith("/") or ".." in c.run_name.split("/"):
+        yield f"{_show(c, 'run_name')} must stay inside base_output_directory. Set that key to move the run."
+    for pattern in c.adamw_mask:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            yield f"adamw_mask: {pattern!r} is not a regular expression ({error})."
+    if c.decode_sampling_strategy == "topk" and not c.decode_sampling_top_k:
+        yield "decode_sampling_strategy=topk needs decode_sampling_top_k of 1 or more."
+    if c.decode_sampling_strategy == "nucleus" and c.decode_sampling_nucleus_p < 0:
+        yield "decode_sampling_strategy=nucleus needs decode_sampling_nucleus_p above 0 and at most 1."
+    if not re.fullmatch(r"\s*[1-9]\d*\s*(,\s*[1-9]\d*\s*)*", c.inference_microbenchmark_prefill_lengths):
+        yield f"{_show(c, 'inference_microbenchmark_prefill_lengths')} must be lengths between commas."
+    if not {stage.strip() for stage in c.inference_microbenchmark_stages.split(",")} <= {
+        "prefill",
+        "generate",
+    }:
+        yield f"{_show(c, 'inference_microbenchmark_stages')} must be prefill, generate or prefill,generate."
+
+
+def _not_built(c: FrozenConfigDict) -> Iterator[str]:
+    for name, neutral in maxtext.NEUTRAL_ONLY.items():
+        if c[name] not in (neutral, -1):
+            yield f"{_show(c, name)} is not supported. The only value is {str(neutral).lower()}."

@@ -1,0 +1,98 @@
+"""Finds YAML files and reads them, leaving every value as text until its key's type is known."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from maxtrain.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package when installed, beside it in a checkout.
+BUNDLED = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs" / "base.yml").exists() else _PACKAGE.parent / "configs"
+)
+BASE = BUNDLED / "base.yml"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def suggest(name: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def locate(name: str, notices: list[str], beside: Path | None = None) -> Path:
+    """A path as given, else the bundled file of that name. `beside` is the file that includes it."""
+    given = Path(os.path.expanduser(name))
+    here = [given] if beside is None else [beside.parent / given, given]
+    for path in (*here, BUNDLED / given, BUNDLED.parent / given):
+        # A file called base.yml that includes base.yml means ours.
+        if path.is_file() and not (given.name == "base.yml" and path.resolve() == beside):
+            return path.resolve()
+    if given.parts[-2:] == ("configs", "base.yml"):
+        notices.append(f"{name} does not exist here, so maxtrain's own base.yml is used.")
+        return BASE
+    bundled = [str(path.relative_to(BUNDLED)) for path in BUNDLED.rglob("*.yml")]
+    included = f" (the base_config of {beside})" if beside else ""
+    raise ConfigError(f"The config file {name}{included} does not exist.{suggest(name, bundled)}")
+
+
+def read_chain(path: Path, notices: list[str]) -> list[tuple[Path, dict[str, Any]]]:
+    """The file and those that it includes, base first, without `base.yml` itself."""
+    chain: list[tuple[Path, dict[str, Any]]] = []
+    while path != BASE:
+        if any(path == seen for seen, _ in chain):
+            loop = " -> ".join(str(file) for file in [*(seen for seen, _ in chain), path])
+            raise ConfigError(f"base_config makes an include loop: {loop}")
+        values = read_file(path)
+        parent = values.pop("base_config", None)
+        chain.append((path, values))
+        if not isinstance(parent, str | None):
+            raise ConfigError(f"{path}: base_config must name one file.")
+        path = locate(parent, notices, beside=path) if parent else BASE
+    return chain[::-1]
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"{path} must hold `key: value` lines.")
+    return values or {}
+
+
+def parse(text: str | bytes, source: str) -> Any:
+    """Nested dicts and lists of strings, with None for a null. Given bytes, YAML honours a BOM."""
+    try:
+        node = yaml.compose(text, Loader=_LOADER)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a token.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    return None if node is None else _plain(node, source, depth=0)
+
+
+def _plain(node: yaml.Node, source: str, depth: int) -> Any:
+    where = f"{source}, line {node.start_mark.line + 1}"
+    if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+        raise ConfigError(f"{where}: the YAML tag {node.tag} is not supported.")
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if depth > 2:
+        raise ConfigError(f"{where}: no key takes values nested this deep.")
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, source, depth + 1) for item in node.value]
+    values: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key, value in node.value:
+        name, line = str(_plain(key, source, depth + 1)), key.start_mark.line + 1
+        if name in values:
+            raise ConfigError(f"{source}: duplicate key {name}, on lines {lines[name]} and {line}. Keep one.")
+        values[name], lines[name] = _plain(value, source, depth + 1), line
+    return values

@@ -1,0 +1,140 @@
+"""Gives each value its key's type, whether it came from YAML, the command line or Python."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from maxtrain.config import files, maxtext
+from maxtrain.config.keys import Key, all_keys
+from maxtrain.errors import ConfigError
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_NOTHING = ("", "none", "null")
+_NULLABLE = ("add_bos", "add_eos")  # null is the tokenizer's own rule
+_BATCH_SIZES = ("per_device_batch_size", "eval_per_device_batch_size")
+
+
+def typed(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
+    """Checks every key and value. `source` names the file that they came from, for errors."""
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name.startswith("env."):
+            name, value = "env", {name.removeprefix("env."): value}
+        try:
+            key = _find(name)
+            values = merge(values, {key.name: _convert(key, value)})
+        except ConfigError as error:
+            raise ConfigError(f"{source}: {error}" if source else str(error)) from None
+    return values
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win; `env` merges variable by variable."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        env = {"env": {**values.get("env", {}), **layer["env"]}} if "env" in layer else {}
+        values.update(layer, **env)
+    return values
+
+
+def _find(name: str) -> Key:
+    keys, foreign = all_keys(), maxtext.NO_EFFECT | maxtext.NEUTRAL_ONLY
+    if name in foreign:
+        return Key(name, foreign[name])
+    if maxtext.ALIASES.get(name, name) in keys:
+        return keys[maxtext.ALIASES.get(name, name)]
+    hint = files.suggest(name, [*keys, *foreign]) or " `maxtrain keys` lists them all."
+    raise ConfigError(f"Unknown key {name}.{hint}")
+
+
+def _convert(key: Key, value: Any) -> Any:
+    if isinstance(key.default, bool):
+        return _boolean(key, value)
+    if isinstance(key.default, int | float):
+        return _number(key, value)
+    if isinstance(key.default, list):
+        return _list(key, value)
+    if isinstance(key.default, dict):
+        return _environment(value)
+    return _text(key, value)
+
+
+def _refusal(key: Key, value: Any, expected: str) -> ConfigError:
+    shown = "..." if key.name == "hf_access_token" else "" if value is None else value
+    return ConfigError(f"{key.name}={shown} must be {expected}")
+
+
+def _boolean(key: Key, value: Any) -> bool | None:
+    word = str(value).strip().lower()
+    if key.name in _NULLABLE and word in _NOTHING:
+        return None
+    if word not in _BOOLEANS:
+        raise _refusal(key, value, "true or false.")
+    return _BOOLEANS[word]
+
+
+def _number(key: Key, value: Any) -> int | float:
+    whole = isinstance(key.default, int)
+    if str(value).lower() in ("none", "null") and key.default in (0, -1):
+        return key.default
+    try:
+        number = float(value) if isinstance(value, str | numbers.Real) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not math.isfinite(number) or (whole and not number.is_integer()):
+        raise _refusal(key, value, "an integer." if whole else "a number.")
+    if expected := key.out_of_range(number):
+        raise _refusal(key, value, f"{expected}.")
+    return int(number) if whole or (key.name in _BATCH_SIZES and number.is_integer()) else number
+
+
+def _text(key: Key, value: Any) -> str:
+    if isinstance(value, list | tuple) and key.name.startswith("inference_microbenchmark"):
+        value = ",".join(map(str, value))
+    if not isinstance(value, str | numbers.Real | os.PathLike | None):
+        raise _refusal(key, value, "text, not a list or a mapping.")
+    text = "" if value is None else str(value)
+    if text in ("''", '""'):  # quotes that a launcher passed on unread
+        text = ""
+    if not key.choices:
+        return text
+    word = text.strip().lower()
+    if word in ("none", "null") or value is None:
+        word = "none" if "none" in key.choices else ""
+    if word not in key.choices:
+        allowed = ", ".join(choice or '""' for choice in key.choices)
+        raise _refusal(key, value, f"one of: {allowed}.{files.suggest(word, list(key.choices))}")
+    return word
+
+
+def _list(key: Key, value: Any) -> list[Any]:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = files.parse(value, key.name)
+    elif isinstance(value, str):
+        value = [item.strip() for item in value.split(",") if item.strip()]
+    if not isinstance(value, list | tuple | None):
+        raise _refusal(key, value, "a list.")
+    item = Key(key.name, 0 if key.name == "dense_layers" else "", choices=key.choices)
+    return [_convert(item, entry) for entry in value or ()]
+
+
+def _environment(value: Any) -> dict[str, str]:
+    if isinstance(value, str):
+        value = files.parse(value, "env")
+    if value is not None and not hasattr(value, "items"):
+        raise ConfigError("env must be a mapping, such as env='{NCCL_DEBUG: INFO}' or env.NCCL_DEBUG=INFO.")
+    variables = {}
+    for name, setting in (value or {}).items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name)):
+            raise ConfigError(
+                f"env: {re.split('[=:]', str(name))[0]} must be a variable's name, then `: value`."
+            )
+        if not isinstance(setting, str | numbers.Real | os.PathLike | None):
+            raise ConfigError(f"env: {name} must have one value, not a list or a mapping.")
+        variables[name] = "" if setting is None else str(setting)
+    return variables

@@ -1,0 +1,1 @@
+"""The decoder's layers. They see specs, never the config or a family's name."""

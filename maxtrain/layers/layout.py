@@ -1,0 +1,66 @@
+"""Which layers are stacked for `scan`, and how their weights are named.
+
+`layers.3.mlp.up.kernel` belongs to layer 3. `layers.1:9:2.mlp.up.kernel` holds layers 1, 3, 5
+and 7 along a new first axis. A name says all that is needed to find a layer in it.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+_NAME = re.compile(r"(.*\blayers\.)(\d+)(?::(\d+):(\d+))?(\..+)")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`prefix` single layers, then `repeats` times a cycle of `period` layers, then single ones."""
+
+    depth: int
+    prefix: int = 0
+    period: int = 0
+    repeats: int = 0
+
+    @property
+    def cycle_end(self) -> int:
+        return self.prefix + self.period * self.repeats
+
+    @property
+    def stacks(self) -> list[range]:
+        """For each place in the cycle, the layers that take it."""
+        return [range(self.prefix + place, self.cycle_end, self.period) for place in range(self.period)]
+
+    @property
+    def singles(self) -> list[int]:
+        return [*range(self.prefix), *range(self.cycle_end, self.depth)]
+
+
+def find_cycle(layers: Sequence[Hashable]) -> Layout:
+    """The layout that leaves the fewest layers to compile."""
+    numbers: dict[Hashable, int] = {}
+    kinds = [numbers.setdefault(layer, len(numbers)) for layer in layers]
+    best = Layout(len(kinds))
+    for period in range(1, len(kinds) // 2 + 1):
+        for prefix in range(len(kinds) - 2 * period + 1):
+            cycle, repeats = kinds[prefix : prefix + period], 1
+            while kinds[prefix + repeats * period : prefix + (repeats + 1) * period] == cycle:
+                repeats += 1
+            if period * (repeats - 1) > best.period * (best.repeats - 1):
+                best = Layout(len(kinds), prefix, period, repeats)
+    return best
+
+
+def stack_name(layers: range) -> str:
+    return f"{layers.start}:{layers.stop}:{layers.step}"
+
+
+def unstacked_names(name: str) -> list[str] | None:
+    """The per-layer names that a stacked weight holds, in order; None if it is not stacked."""
+    match = _NAME.fullmatch(name)
+    if not match or not match[3]:
+        return None
+    return [f"{match[1]}{layer}{match[5]}" for layer in range(int(match[2]), int(match[3]), int(match[4]))]
+
+
+def role(name: str) -> str:
+    """The name without its layer numbers: the same whether or not the layers are stacked."""
+    return _NAME.sub(lambda match: match[1] + match[5][1:], name)

@@ -1,0 +1,1 @@
+"""From a config to a model: the families, the transformer and its cost."""

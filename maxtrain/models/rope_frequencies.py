@@ -1,0 +1,62 @@
+"""RoPE's frequencies under each way of stretching the context."""
+
+import math
+
+import numpy as np
+from ml_collections import FrozenConfigDict
+
+from maxtrain.layers.specs import RopeSpec
+
+
+def plain_rope(dims: int, theta: float) -> RopeSpec:
+    return _spec(_base_frequencies(dims, theta))
+
+
+def configured_rope(config: FrozenConfigDict, dims: int) -> RopeSpec:
+    frequencies = _base_frequencies(dims, config.rope_max_timescale)
+    magnitude = 1.0
+    if config.rope_type == "proportional":
+        frequencies[int(config.global_rope_proportion * dims // 2) :] = 0
+    elif config.rope_type == "llama3.1":
+        frequencies = _stretch(frequencies, config.rope_factor, _llama_ramp(config, frequencies))
+    elif config.rope_type == "yarn":
+        frequencies = _stretch(frequencies, config.rope_factor, _yarn_ramp(config, dims))
+        magnitude = config.rope_attention_factor or yarn_gain(config.rope_factor)
+    return _spec(frequencies / config.rope_linear_scaling_factor, magnitude)
+
+
+def yarn_gain(factor: float, mscale: float = 1.0) -> float:
+    """YaRN's correction for the attention entropy of a longer context (Peng et al., 2023)."""
+    return 0.1 * mscale * math.log(factor) + 1.0 if factor > 1 else 1.0
+
+
+def _spec(frequencies: np.ndarray, magnitude: float = 1.0) -> RopeSpec:
+    return RopeSpec(tuple(frequencies.astype(np.float32).tolist()), magnitude)
+
+
+def _base_frequencies(dims: int, theta: float) -> np.ndarray:
+    return theta ** -(np.arange(0, dims, 2) / dims)
+
+
+def _stretch(frequencies: np.ndarray, factor: float, ramp: np.ndarray) -> np.ndarray:
+    """Keeps a frequency where the ramp is 0, and divides it by `factor` where it is 1."""
+    ramp = np.clip(ramp, 0, 1)
+    return frequencies * (1 - ramp + ramp / factor)
+
+
+def _llama_ramp(config: FrozenConfigDict, frequencies: np.ndarray) -> np.ndarray:
+    turns = config.original_max_position_embeddings * frequencies / (2 * math.pi)
+    low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+    return (high - turns) / (high - low)
+
+
+def _yarn_ramp(config: FrozenConfigDict, dims: int) -> np.ndarray:
+    def pair_that_turns(turns: float) -> float:
+        inverse_frequency = config.original_max_position_embeddings / (2 * math.pi * turns)
+        return dims / 2 * math.log(inverse_frequency, config.rope_max_timescale)
+
+    first, last = pair_that_turns(config.beta_fast), pair_that_turns(config.beta_slow)
+    if config.rope_truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dims - 1)
+    return (np.arange(dims // 2) - first) / ((last - first) or 1e-3)

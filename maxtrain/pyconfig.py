@@ -1,0 +1,123 @@
+"""Finds, merges, checks and freezes a run's config, without importing JAX.
+
+From lowest to highest: `base.yml`, the `model_name` preset, what named weights bring, the
+user's file, `tiny=true`, the command line, keywords.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from absl import logging
+from ml_collections import FrozenConfigDict
+
+from maxtrain.config import checks, files, maxtext, values
+from maxtrain.config.keys import all_keys, architecture_keys
+from maxtrain.config.saving import to_dict
+from maxtrain.config.tiny import tiny_values
+from maxtrain.config.weights import brought_by_weights
+from maxtrain.errors import ConfigError
+from maxtrain.models.registry import model_spec
+
+__all__ = ["initialize", "to_dict"]
+
+Values = dict[str, Any]
+
+
+def initialize(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> FrozenConfigDict:
+    """The config for `argv`, which is `[program, CONFIG, "key=value", ...]`. Raises `ConfigError`."""
+    config, notices = resolve(argv, **keywords)
+    for notice in notices:
+        logging.warning("%s", notice)
+    return config
+
+
+def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[FrozenConfigDict, list[str]]:
+    """As `initialize`, but returns the notices for the user instead of logging them."""
+    notices: list[str] = []
+    name, overrides = _split_arguments([os.fspath(argument) for argument in argv[1:]])
+    chain = files.read_chain(files.locate(name, notices), notices)
+    in_file = values.merge(*(values.typed(given, str(path)) for path, given in chain))
+    on_line = values.merge(*(values.typed(override) for override in overrides), values.typed(keywords))
+    asked = values.merge(in_file, on_line)
+
+    defaults = values.typed({key.name: key.default for key in all_keys().values()})
+    brought = brought_by_weights(asked)
+    preset = _preset(asked, brought)
+    below = values.merge(maxtext.NO_EFFECT, maxtext.NEUTRAL_ONLY, defaults, preset, brought, in_file)
+    if asked.get("tiny"):
+        tiny = _tiny(below, on_line, brought, notices)
+        if replaced := [
+            key for key in in_file if key not in on_line and tiny.get(key, below[key]) != below[key]
+        ]:
+            notices.append(f"tiny=true replaces these keys of {name}: {', '.join(replaced)}.")
+        below = values.merge(below, tiny)
+    merged = values.merge(below, on_line)
+    if not merged["tokenizer_path"] and "tokenizer_path" in brought:
+        merged["tokenizer_path"] = brought["tokenizer_path"]
+    if merged["steps"] == -1:
+        merged["steps"] = merged["learning_rate_schedule_steps"]
+
+    config = FrozenConfigDict(merged)
+    checks.check(config)
+    return config, notices + _notices(merged, asked, values.merge(defaults, preset, brought))
+
+
+def _split_arguments(arguments: list[str]) -> tuple[str, list[Values]]:
+    name = "base.yml"
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):
+        name, *arguments = arguments
+    overrides = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals:
+            # A stray word may be a token that lost its key to a space.
+            shown = argument if argument in all_keys() or len(argument) <= 20 else argument[:4] + "..."
+            raise ConfigError(f"Expected key=value, with no spaces around the =, but got {shown!r}.")
+        overrides.append({key.removeprefix("--"): value})
+    return name, overrides
+
+
+def _preset(asked: Values, brought: Values) -> Values:
+    name = asked.get("model_name", "default")
+    if name in ("default", brought.get("model_name")):
+        return {}
+    path = files.BUNDLED / "models" / f"{name}.yml"
+    preset = values.typed(files.read_file(path), str(path))
+    for key in ("decoder_block", "base_emb_dim", "base_num_decoder_layers") if brought else ():
+        if key in preset and brought[key] != preset[key]:
+            raise ConfigError(
+                f"model_name={name} has {key}={preset[key]}, but the weights named have {brought[key]}. "
+                "Leave model_name out: the weights bring their architecture."
+            )
+    return preset
+
+
+def _tiny(below: Values, on_line: Values, brought: Values, notices: list[str]) -> Values:
+    if not brought:
+        return tiny_values(below, on_line)
+    notices.append("tiny=true sets the run's size only; the architecture is that of the weights named.")
+    tiny = tiny_values(below, {"vocab_size": brought["vocab_size"], **on_line})
+    return {key: brought.get(key, value) for key, value in tiny.items()}
+
+
+def _notices(merged: Values, asked: Values, unasked: Values) -> list[str]:
+    """What was accepted, yet does not do what a user may expect."""
+    notices = []
+    if ignored := [key for key in asked if key in maxtext.NO_EFFECT]:
+        notices.append(f"These MaxText keys have no effect here: {', '.join(ignored)}.")
+    spec = model_spec(FrozenConfigDict(merged))
+
+    def is_unused(key: str) -> bool:
+        try:
+            return model_spec(FrozenConfigDict(merged | {key: unasked[key]})) == spec
+        except ConfigError:
+            return False
+
+    shaping = set(architecture_keys()) - {"decoder_block", "max_position_embeddings"}
+    changed = [key for key in asked if key in shaping and unasked[key] != merged[key] == asked[key]]
+    if unused := [key for key in changed if is_unused(key)]:
+        notices.append(f"These keys have no effect on this architecture: {', '.join(unused)}.")
+    if merged["decoder_block"] == "gemma2" and "base_num_decoder_layers" in changed:
+        notices.append("base_num_decoder_layers counts layers here; MaxText's gemma2 counts pairs of layers.")
+    return notices

@@ -1,0 +1,1 @@
+"""The training step and loop, evaluation, and what they write."""
