@@ -1,0 +1,161 @@
+"""The binary formats: Parquet, TFRecord and ArrayRecord."""
+
+import itertools
+import re
+import struct
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from maxtrain.data.shards import (
+    BLOCK_BYTES,
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    File,
+    Record,
+    Shard,
+    choose_column,
+    size_of,
+)
+
+_HEADER_BYTES = 12  # A TFRecord's length, and the checksum of the length.
+
+
+class ParquetFile(File):
+    """Its blocks are its row groups, of which only one column is read. Offsets count rows."""
+
+    def __init__(self, path: epath.Path, column: str) -> None:
+        from pyarrow import parquet
+
+        super().__init__(path)
+        with self.open() as file:
+            table = parquet.ParquetFile(file)
+            self._column = choose_column(column, table.schema_arrow.names)
+            groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+        self._starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
+        self.blocks = len(groups)
+
+    def records(self, block: int, offset: int = 0) -> Iterator[Record]:
+        import pyarrow
+        from pyarrow import parquet
+
+        row = self._starts[block]
+        with self.open() as file:
+            table = parquet.ParquetFile(
+                file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            for batch in table.iter_batches(64, [block], [self._column], use_threads=False):
+                if row + len(batch) > offset:
+                    column = batch.column(0)
+                    if column.type == pyarrow.string():  # So that bad UTF-8 is reported with its row.
+                        column = column.view(pyarrow.binary())
+                    for index, value in enumerate(column.to_pylist(), row):
+                        if index >= offset:
+                            yield Record(index, size_of(value), value)
+                row += len(batch)
+
+
+class _Examples(File):
+    """A file of serialized `tf.train.Example`s."""
+
+    def parse(self, content: bytes) -> dict[str, Any]:
+        from google.protobuf.message import DecodeError
+        from tensorflow_datasets.proto.tf_example_pb2 import Example
+
+        try:
+            features = Example.FromString(content).features.feature
+        except DecodeError:
+            raise ValueError("the record is not a tf.train.Example") from None
+        row = {}
+        for name, feature in features.items():
+            kind = feature.WhichOneof("kind") or "int64_list"
+            values = list(getattr(feature, kind).value)
+            row[name] = values[0] if kind == "bytes_list" and len(values) == 1 else values
+        return row
+
+
+class TFRecordFile(_Examples):
+    """Offsets count bytes. A block finds its first record by the checksum in the header."""
+
+    def records(self, block: int, offset: int = 0) -> Iterator[Record]:
+        span = self.span(block, offset, self.size)
+        with self.open() as file:
+            offset = _find_header(file, span) if span.start else 0
+            if offset >= span.stop:
+                return
+            file.seek(offset)
+            while header := file.read(_HEADER_BYTES):
+                # Checked even past the block's end: the next block would step over a damaged header.
+                if not is_tfrecord_header(header):
+                    raise self.damage(offset, "the header is truncated or fails its checksum")
+                if offset >= span.stop:
+                    return
+                length = int.from_bytes(header[:8], "little")
+                if length > MAX_RECORD_BYTES:
+                    raise self.damage(offset, TOO_LARGE)
+                content, checksum = file.read(length), file.read(4)
+                if checksum != _checksum(content):
+                    problem = "the file is truncated" if len(checksum) < 4 else "the data fails its checksum"
+                    raise self.damage(offset, problem)
+                yield Record(offset, length, content)
+                offset += _HEADER_BYTES + length + 4
+
+    def locate(self, offset: int) -> str:
+        return f"{self.name}, the record at byte {offset}"
+
+
+def _checksum(data: bytes) -> bytes:
+    import google_crc32c
+
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def is_tfrecord_header(data: bytes) -> bool:
+    return data[8:_HEADER_BYTES] == _checksum(data[:8])
+
+
+def _find_header(file: IO[bytes], span: range) -> int:
+    """The offset of the first header in `span`, or else its end."""
+    file.seek(span.start)
+    data = file.read(min(len(span), BLOCK_BYTES) + _HEADER_BYTES)
+    for match in re.finditer(rb"(?s)(?=.{4}\0{4})", data):  # The upper half of a length is zero.
+        if is_tfrecord_header(data[match.start() : match.start() + _HEADER_BYTES]):
+            return span.start + match.start()
+    return span.stop
+
+
+class ArrayRecordFile(_Examples):
+    """Offsets count records, which the file's own index finds."""
+
+    def records(self, block: int, offset: int = 0) -> Iterator[Record]:
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        options = "readahead_buffer_size:0,max_parallelism:0,index_storage_option:offloaded"
+        reader = ArrayRecordReader(self.name, options, file_reader_buffer_size=BLOCK_BYTES)
+        try:
+            span = self.span(block, offset, reader.num_records())
+            for index, content in zip(span, reader.read(span.start, span.stop) if span else [], strict=True):
+                yield Record(index, len(content), content)
+        finally:
+            reader.close()  # Raises what went wrong in opening, too.
+
+
+class Excerpt(Shard):
+    """Some consecutive records of a shard, as a TFDS split such as `train[:10%]` names them."""
+
+    def __init__(self, shard: Shard, rows: range) -> None:
+        self.name, self.size, self.blocks = f"{shard.name}[{rows.start}:{rows.stop}]", shard.size, 1
+        self._shard, self._rows = shard, rows
+
+    def records(self, block: int, offset: int = 0) -> Iterator[Record]:
+        records = itertools.chain.from_iterable(map(self._shard.records, range(self._shard.blocks)))
+        chosen = itertools.islice(records, self._rows.start, self._rows.stop)
+        return (record for record in chosen if record.offset >= offset)
+
+    def parse(self, content: Any) -> Any:
+        return self._shard.parse(content)
+
+    def locate(self, offset: int) -> str:
+        return self._shard.locate(offset)
