@@ -1,0 +1,90 @@
+"""Run the GPU tests, then time a dense, an MoE and a window model on one GPU beside compiled PyTorch.
+
+    python -m benchmarks.gpu --torch PYTHON
+    python -m benchmarks.gpu --torch PYTHON --rehearse      # the same path on CPU, at tiny size
+
+maxtrain runs in bfloat16 and fp8, and PyTorch in bfloat16. The sizes suit an H100 with 80 GB;
+`key=value` changes them for both.
+"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.scoreboard import Scoreboard
+from benchmarks.stopwatch import Budget
+from benchmarks.trainers import Maxtrain, PyTorch
+from benchmarks.workload import Workload
+from maxtrain.errors import MaxtrainError
+
+WORKLOADS = ("gpu_dense", "gpu_moe", "gpu_window")
+REHEARSAL = ("tiny=true", "hardware=cpu", "steps=6", "per_device_batch_size=1")
+CHECKOUT = Path(__file__).parents[1]
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="key=value")
+    add(
+        "--torch",
+        default=sys.executable,
+        metavar="PYTHON",
+        help="default: this one; empty leaves PyTorch out",
+    )
+    add("--rehearse", action="store_true", help="run on CPU at tiny size")
+    add("--minutes", type=float, default=10, help="cut runs short to end within this time (%(default)g)")
+    add("--output", type=Path, default=Path("maxtrain_runs/gpu.json"), help="default: %(default)s")
+    return parser.parse_intermixed_args(argv)
+
+
+def run_tests(seconds: float) -> bool:
+    try:
+        return (
+            subprocess.run(
+                [sys.executable, "-m", "pytest", "-q", "-m", "gpu"], cwd=CHECKOUT, timeout=seconds
+            ).returncode
+            == 0
+        )
+    except subprocess.TimeoutExpired:
+        print(f"\nThe GPU tests were stopped after {seconds:.0f} s.")
+        return False
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(argv)
+    deadline = time.monotonic() + 60 * options.minutes
+    overrides = [*(REHEARSAL if options.rehearse else ["hardware=gpu"]), *options.overrides]
+    workloads = [Workload.load(name, overrides) for name in WORKLOADS]
+    ours, peer = Maxtrain(sys.executable), PyTorch(options.torch)
+    entries = [(ours, "bfloat16"), (ours, "fp8"), *([(peer, "bfloat16")] if peer.python else [])]
+    # PyTorch takes one GPU, and JAX would take them all.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+    board = Scoreboard(options.output, [ours, peer] if peer.python else [ours], workloads[0].keys["hardware"])
+    tests_passed = run_tests(seconds=(deadline - time.monotonic()) / 3)
+    runs = [(workload, *entry) for workload in workloads for entry in entries]
+    for done, (workload, trainer, precision) in enumerate(runs):
+        # Up to twice an even share of the time left, since some compile far longer than others.
+        allowed = math.floor((deadline - time.monotonic()) * min(1, 2 / (len(runs) - done)))
+        budget = Budget(first_step_seconds=max(0, allowed - 10), step_seconds=20, timing_seconds=5)
+        board.measure(workload, trainer, precision, budget)
+
+    print(board.report())
+    unfinished = [f"{row.workload} ({row.label})" for row in board.rows if row.problem]
+    if failed := ([] if tests_passed else ["the GPU tests"]) + unfinished:
+        raise MaxtrainError(f"These did not succeed: {'; '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except MaxtrainError as error:
+        sys.exit(str(error))

@@ -1,0 +1,76 @@
+"""A workload as every trainer sees it: the keys that they share, and the arithmetic in a step."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from maxtrain import pyconfig
+from maxtrain.errors import ConfigError
+
+# The keys that every trainer here follows.
+SHARED_KEYS = (
+    "hardware",
+    "steps",
+    "decoder_block",
+    "base_emb_dim",
+    "base_num_query_heads",
+    "base_num_kv_heads",
+    "head_dim",
+    "base_mlp_dim",
+    "base_num_decoder_layers",
+    "vocab_size",
+    "attention_type",
+    "sliding_window_size",
+    "num_experts",
+    "num_experts_per_tok",
+    "base_moe_mlp_dim",
+    "max_target_length",
+    "per_device_batch_size",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    arguments: list[str]  # What follows `python -m maxtrain.train`.
+    keys: dict[str, Any]  # The resolved values of `SHARED_KEYS`.
+
+    @classmethod
+    def load(cls, name: str, overrides: Sequence[str]) -> "Workload":
+        """The bundled workload `name`. An override that only some trainers would follow is refused."""
+        for override in overrides:
+            if override.partition("=")[0] not in (*SHARED_KEYS, "tiny"):
+                raise ConfigError(
+                    f"The peers cannot follow `{override}`. They follow {', '.join(SHARED_KEYS)}."
+                )
+        arguments = [f"workloads/{name}.yml", *overrides]
+        config, _ = pyconfig.resolve(["compare", *arguments])
+        if config.decoder_block not in ("llama2", "mistral", "mixtral") or config.attention_type == "mla":
+            raise ConfigError(
+                "The peers are set up for llama2, mistral and mixtral, without latent attention."
+            )
+        keys = {key: config[key] for key in SHARED_KEYS}
+        if config.num_experts > 1 and config.base_moe_mlp_dim < 0:
+            keys["base_moe_mlp_dim"] = config.base_mlp_dim
+        return cls(name, arguments, keys)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return round(self.keys["per_device_batch_size"] * self.keys["max_target_length"])
+
+    @property
+    def flops_per_token(self) -> float:
+        """Useful matmul work, forward and backward: masked scores and idle experts count for nothing."""
+        keys = self.keys
+        width, length = keys["base_emb_dim"], keys["max_target_length"]
+        query_width = keys["base_num_query_heads"] * keys["head_dim"]
+        projections = 2 * width * (query_width + keys["base_num_kv_heads"] * keys["head_dim"])
+        window = (
+            min(keys["sliding_window_size"], length) if keys["attention_type"] == "local_sliding" else length
+        )
+        mean_keys_seen = window - window * (window - 1) / (2 * length)
+        mlp = 3 * width * keys["base_mlp_dim"]
+        if keys["num_experts"] > 1:
+            mlp = width * (keys["num_experts"] + 3 * keys["base_moe_mlp_dim"] * keys["num_experts_per_tok"])
+        layer = projections + 2 * query_width * mean_keys_seen + mlp
+        return 6 * (keys["base_num_decoder_layers"] * layer + width * keys["vocab_size"])
