@@ -34,7 +34,8 @@ def open_tfds(folder: epath.Path, split: str, column: str) -> list[Shard]:
 
     def open_part(part: Any) -> Shard:
         shard = open_file(epath.Path(part.filename), column)
-        return shard if part.takes_all else Excerpt(shard, range(part.skip, part.skip + part.take))
+        whole = part.takes_all and shard.blocks > 1  # An excerpt also checks how many records there are.
+        return shard if whole else Excerpt(shard, range(part.skip, part.skip + part.take))
 
     with reading(f"split {split!r} of {folder}"), ThreadPoolExecutor(16) as pool:
         splits = tfds.builder_from_directory(folder).info.splits
@@ -45,8 +46,10 @@ class _HuggingFaceShard(Shard):
     """One shard of a streamed dataset, which can only be read from its start."""
 
     def __init__(self, dataset: Any, name: str, index: int) -> None:
-        self._dataset, self._index, self.name = dataset, index, f"{name} (shard {index})"
-        self.blocks, self.size = 1, 256 << 20  # A stream does not tell its size; this is a usual one.
+        super().__init__(
+            f"{name} (shard {index})", 256 << 20
+        )  # A stream hides its size; this is a usual one.
+        self.blocks, self._dataset, self._index = 1, dataset, index
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
         rows = self._dataset.shard(self._dataset.num_shards, self._index)
@@ -62,6 +65,7 @@ def open_hugging_face(
     except ImportError:
         raise DataError("Hugging Face datasets need an extra: pip install 'maxtrain[hf]'") from None
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it calls a server even for local files.
     with reading(f"the Hugging Face dataset {path} {files}".strip()):
         dataset = datasets.load_dataset(
             path,

@@ -39,17 +39,13 @@ def open_file(path: epath.Path, column: str) -> Shard:
     with reading(path):
         suffix = _SUFFIX.search(path.name)
         kind = suffix[1].lower() if suffix else _detect(path)
-        shard: Shard
         if kind == "parquet":
-            shard = ParquetFile(path, column)
-        elif kind.startswith("tfrecord"):
-            shard = TFRecordFile(path)
-        elif kind.startswith("array"):
-            shard = ArrayRecordFile(path)
-        else:
-            shard = TextFile(path) if kind == "txt" else JsonFile(path)
-        _ = shard.blocks  # May read the file's head, which is best done here, in parallel.
-        return shard
+            return ParquetFile(path, column)
+        if kind.startswith("tfrecord"):
+            return TFRecordFile(path)
+        if kind.startswith("array"):
+            return ArrayRecordFile(path)
+        return TextFile(path) if kind == "txt" else JsonFile(path)
 
 
 def _detect(path: epath.Path) -> str:
@@ -64,7 +60,7 @@ def _detect(path: epath.Path) -> str:
         return "tfrecord"
     if re.search(r"\.[ct]sv\b", path.name, re.IGNORECASE):
         raise DataError(f"{path} is a table, which would be misread as text; convert it to {_FORMATS}")
-    return "json" if JsonFile(path).looks_like_json() else "txt"
+    return "json" if JsonFile(path).looks_like_json else "txt"
 
 
 def _find(path: epath.Path) -> list[epath.Path]:

@@ -17,16 +17,10 @@ class Packer:
     """
 
     def __init__(
-        self,
-        documents: Iterator[tuple[Any, np.ndarray]],
-        *,
-        length: int,
-        max_segments: int,
-        fill: bool,
-        place: Any = None,
-        used: int = 0,
+        self, documents: Iterator[tuple[Any, np.ndarray]], *, length: int, max_segments: int, fill: bool
     ) -> None:
-        self.place, self.used = place, used
+        self.place: Any = None
+        self.used = 0
         self._documents, self._length, self._max_segments, self._fill = documents, length, max_segments, fill
         self._current: tuple[Any, np.ndarray] | None = None
         self._positions = np.arange(length, dtype=np.int32)

@@ -18,6 +18,7 @@ from maxtrain.data.shards import (
     choose_column,
     size_of,
 )
+from maxtrain.errors import DataError
 
 _HEADER_BYTES = 12  # A TFRecord's length, and the checksum of the length.
 
@@ -61,10 +62,10 @@ class _Examples(File):
 
     def parse(self, content: bytes) -> dict[str, Any]:
         from google.protobuf.message import DecodeError
-        from tensorflow_datasets.proto.tf_example_pb2 import Example
+        from tensorflow_datasets.proto import tf_example_pb2
 
         try:
-            features = Example.FromString(content).features.feature
+            features = tf_example_pb2.Example.FromString(content).features.feature
         except DecodeError:
             raise ValueError("the record is not a tf.train.Example") from None
         row = {}
@@ -146,13 +147,16 @@ class Excerpt(Shard):
     """Some consecutive records of a shard, as a TFDS split such as `train[:10%]` names them."""
 
     def __init__(self, shard: Shard, rows: range) -> None:
-        self.name, self.size, self.blocks = f"{shard.name}[{rows.start}:{rows.stop}]", shard.size, 1
-        self._shard, self._rows = shard, rows
+        super().__init__(f"{shard.name}[{rows.start}:{rows.stop}]", shard.size)
+        self.blocks, self._shard, self._rows = 1, shard, rows
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
         records = itertools.chain.from_iterable(map(self._shard.records, range(self._shard.blocks)))
-        chosen = itertools.islice(records, self._rows.start, self._rows.stop)
-        return (record for record in chosen if record.offset >= offset)
+        for row in range(self._rows.stop):
+            if (record := next(records, None)) is None:
+                raise DataError(f"{self._shard.name} is truncated: it ends after {row} records")
+            if row in self._rows and record.offset >= offset:
+                yield record
 
     def parse(self, content: Any) -> Any:
         return self._shard.parse(content)

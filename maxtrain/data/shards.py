@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -30,13 +29,10 @@ class Record(NamedTuple):
 class Shard(abc.ABC):
     """A file, or the like, whose blocks can be read in any order."""
 
-    name: str
-    size: int
-
-    @functools.cached_property
-    def blocks(self) -> int:
-        """A power of two, so that mending a line all but never changes it."""
-        return 1 << (max(self.size - 1, 0) // BLOCK_BYTES).bit_length()
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size = name, size
+        # A power of two, so that mending a line all but never changes it.
+        self.blocks = 1 << (max(size - 1, 0) // BLOCK_BYTES).bit_length()
 
     @abc.abstractmethod
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
@@ -61,7 +57,8 @@ class File(Shard):
     """A shard on disk or in an object store."""
 
     def __init__(self, path: epath.Path) -> None:
-        self.path, self.name, self.size = path, str(path), path.stat().length
+        super().__init__(str(path), path.stat().length)
+        self.path = path
 
     def open(self) -> IO[bytes]:
         file: Any = self.path.open("rb")
@@ -74,7 +71,8 @@ class InMemory(Shard):
     """Documents that are at hand."""
 
     def __init__(self, name: str, documents: Sequence[Document]) -> None:
-        self.name, self.size, self._documents = name, sum(map(len, documents)), documents
+        super().__init__(name, sum(map(len, documents)))
+        self._documents = documents
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
         for index in self.span(block, offset, len(self._documents)):

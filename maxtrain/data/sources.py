@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import functools
 import itertools
 import math
 import os
@@ -26,6 +25,7 @@ from maxtrain.data.shards import (
 from maxtrain.errors import DataError
 
 _SYNTHETIC_EVALUATION_ROWS = 32
+_SAMPLE = 8  # So many records of so many blocks tell whether a source needs a tokenizer.
 
 
 class Source:
@@ -37,6 +37,8 @@ class Source:
         self.blocks = self._starts[-1]
         self.size = sum(shard.size for shard in shards)
         self.largest_block = max((shard.size // shard.blocks for shard in shards if shard.blocks), default=0)
+        self._first = self._first_document()
+        self.has_text = isinstance(self._first, str) or self._sample_has_text()
 
     def records(self, block: int, offset: int = 0) -> Iterator[tuple[Shard, Record]]:
         index = bisect.bisect_right(self._starts, block) - 1
@@ -46,6 +48,14 @@ class Source:
                 yield shard, record
 
     def document(self, shard: Shard, record: Record) -> Document:
+        document = self._parse(shard, record)
+        if isinstance(document, str) and not self.has_text:
+            raise shard.damage(
+                record.offset, "text among rows of token ids; make them two parts of a mixture"
+            )
+        return document
+
+    def _parse(self, shard: Shard, record: Record) -> Document:
         if record.size > MAX_RECORD_BYTES:
             raise shard.damage(record.offset, TOO_LARGE)
         try:
@@ -53,17 +63,24 @@ class Source:
         except (ValueError, RecursionError) as error:
             raise shard.damage(record.offset, error) from None
 
-    @functools.cached_property
-    def first_document(self) -> Document:
+    def _first_document(self) -> Document:
         for block in range(self.blocks):
             for found in self.records(block):
-                return self.document(*found)
+                return self._parse(*found)
         raise DataError(f"{self.name} is empty: it holds no documents")
+
+    def _sample_has_text(self) -> bool:
+        blocks = range(0, self.blocks, self.blocks // _SAMPLE + 1)
+        sample = (found for block in blocks for found in itertools.islice(self.records(block), _SAMPLE))
+        try:
+            return any(isinstance(self._parse(*found), str) for found in sample)
+        except DataError:  # Reported when the run gets there.
+            return False
 
     def fingerprint(self) -> int:
         """Tells this dataset from others, and survives moving it or mending a record."""
         layout = repr([(os.path.basename(shard.name), shard.blocks) for shard in self.shards])
-        first = self.first_document
+        first = self._first
         return zlib.crc32(
             first.encode() if isinstance(first, str) else first.tobytes(), zlib.crc32(layout.encode())
         )
@@ -85,7 +102,8 @@ class Selection:
         own_path = self.evaluation and config.eval_dataset_path
         if config.dataset_type == "synthetic":
             return "paths" if own_path else "synthetic"
-        if config.dataset_type == "hf" or (config.hf_path and not config.dataset_type and not self._path):
+        only_hf = (config.hf_path or config.hf_train_files) and not (config.dataset_type or self._path)
+        if config.dataset_type == "hf" or only_hf:
             return "paths" if own_path else "hf"
         if not self._path and config.dataset_type:
             raise DataError(f"dataset_type={config.dataset_type} needs a dataset_path")
@@ -124,7 +142,7 @@ class Selection:
         return self._path
 
     def open(self) -> list[tuple[Source, float]]:
-        """The sources, with their weights. Evaluation reads all of a mixture once, as one source."""
+        """The sources, with their weights."""
         config, name = self.config, self.describe()
         parts: list[tuple[str, list[Shard], float]]
         match self._kind:
@@ -138,8 +156,6 @@ class Selection:
                 parts = [(name, self._open_hf(), 1.0)]
             case _:
                 parts = [(path, self._open_path(path), weight) for path, weight in _mixture(self._path)]
-        if self.evaluation:
-            parts = [(name, [shard for _, shards, _ in parts for shard in shards], 1.0)]
         return [
             (Source(path, shards, self._column, config.vocab_size), weight) for path, shards, weight in parts
         ]
@@ -147,7 +163,7 @@ class Selection:
     def _open_hf(self) -> list[Shard]:
         config = self.config
         if not config.hf_path:
-            raise DataError("dataset_type=hf needs an hf_path")
+            raise DataError("A Hugging Face dataset needs an hf_path")
         if config.hf_train_files and not self._hf_files:
             raise DataError("With hf_train_files, evaluation needs hf_eval_files or eval_dataset_path")
         return catalogs.open_hugging_face(

@@ -1,9 +1,9 @@
 """Plain text and JSON, in the encodings, line endings and compressions that people save them in."""
 
+import abc
 import bz2
 import codecs
 import contextlib
-import functools
 import gzip
 import io
 import itertools
@@ -12,6 +12,8 @@ import lzma
 import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
+
+from etils import epath
 
 from maxtrain.data.shards import BLOCK_BYTES, MAX_RECORD_BYTES, TOO_LARGE, File, Record
 from maxtrain.errors import DataError
@@ -39,59 +41,60 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 
 
+def _detect_encoding(head: bytes) -> str | None:
+    """None for UTF-8 with LF or CRLF, whose lines can be found without decoding."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) // 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8" if b"\r" in head[:-1] and b"\n" not in head else None
+
+
+def _utf8(text: str | bytes) -> bytes:
+    return text.encode(errors="surrogateescape") if isinstance(text, str) else text
+
+
 class _Lines(File):
     """A file of lines. Offsets count its bytes, once it is decompressed and in UTF-8."""
 
-    @functools.cached_property
-    def _decompressor(self) -> Callable[[IO[bytes]], IO[bytes]] | None:
+    def __init__(self, path: epath.Path) -> None:
+        super().__init__(path)
         with self.open() as file:
             magic = file.read(8)
-        return next((opener for pattern, opener in _DECOMPRESSORS.items() if re.match(pattern, magic)), None)
+            self._decompress = next((f for key, f in _DECOMPRESSORS.items() if re.match(key, magic)), None)
+            file.seek(0)
+            head = (self._decompress(file) if self._decompress else file).read(_HEAD_BYTES)
+        self._encoding = _detect_encoding(head)
+        text = head.decode(self._encoding or "utf-8", "replace").lstrip("\ufeff").strip()
+        self._by_line = self._is_by_line(re.sub(r"\r\n?", "\n", text))
+        self._seekable = not self._decompress and not self._encoding
+        self.blocks = self.blocks if self._seekable else 1
+
+    @abc.abstractmethod
+    def _is_by_line(self, head: str) -> bool:
+        """Whether, in a file that starts so, each line is a record."""
 
     @contextlib.contextmanager
-    def _bytes(self) -> Iterator[IO[bytes]]:
+    def _read(self, decode: bool = False) -> Iterator[IO[Any]]:
+        """Bytes where they will do, or else text. What is not UTF-8 is kept, to be reported with its line."""
+        encoding = self._encoding or "utf-8"
+        errors = "surrogateescape" if encoding == "utf-8" else "strict"
         with self.open() as file:
-            yield self._decompressor(file) if self._decompressor else file
+            data = self._decompress(file) if self._decompress else file
+            yield io.TextIOWrapper(data, encoding, errors) if decode or self._encoding else data
 
-    @functools.cached_property
-    def _encoding(self) -> str | None:
-        """None for UTF-8 with LF or CRLF, whose lines can be found without decoding."""
-        with self._bytes() as file:
-            head = file.read(_HEAD_BYTES)
-        for mark, encoding in _MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if abs(even - odd) > len(head) // 4:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        return "utf-8" if b"\r" in head[:-1] and b"\n" not in head else None
-
-    @contextlib.contextmanager
-    def _text(self) -> Iterator[IO[str]]:
-        """Bytes that are not UTF-8 pass through, to be reported with their line."""
-        errors = "surrogateescape" if self._encoding in (None, "utf-8") else "strict"
-        with self._bytes() as file:
-            yield io.TextIOWrapper(file, self._encoding or "utf-8", errors)
-
-    def _head(self) -> str:
-        with self._text() as file:
-            return file.read(_HEAD_BYTES).lstrip("\ufeff").strip()
-
-    @property
-    def _seekable(self) -> bool:
-        return not self._decompressor and not self._encoding
-
-    @functools.cached_property
-    def blocks(self) -> int:
-        return super().blocks if self.size > BLOCK_BYTES and self._seekable else 1
-
-    def _lines(self, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    def _lines(self, start: int) -> Iterator[tuple[int, bytes]]:
         """The lines that begin at `start` or later, each with its offset."""
-        file: IO[Any]
-        with self._text() if self._encoding else self._bytes() as file:
-            offset = file.seek(start - 1) if start and self._seekable else 0
-            while line := file.readline(MAX_RECORD_BYTES + 1):
-                line = line.encode(errors="surrogateescape") if self._encoding else line
+        with self._read() as file:
+            offset = 0
+            if start and self._seekable:
+                file.seek(start - 1)
+                if not file.readline(BLOCK_BYTES + 1).endswith(b"\n"):
+                    return  # The block lies within one line, which an earlier block reads.
+                offset = file.tell()
+            while line := _utf8(file.readline(MAX_RECORD_BYTES + 1)):
                 if len(line) > MAX_RECORD_BYTES:
                     raise self.damage(offset, TOO_LARGE)
                 if offset >= start:
@@ -123,9 +126,8 @@ class _Lines(File):
     def _line_number(self, offset: int) -> int:
         """Counted only for a message: blocks are read without knowing what comes before them."""
         number = 1
-        with self._text() if self._encoding else self._bytes() as file:
-            while offset > 0 and (chunk := file.read(min(offset, BLOCK_BYTES))):
-                chunk = chunk.encode(errors="surrogateescape") if isinstance(chunk, str) else chunk
+        with self._read() as file:
+            while offset > 0 and (chunk := _utf8(file.read(min(offset, BLOCK_BYTES)))):
                 number += chunk[:offset].count(b"\n")
                 offset -= len(chunk)
         return number
@@ -137,12 +139,11 @@ class _Lines(File):
 class TextFile(_Lines):
     """Blank lines part the documents. If the head of the file has none, each line is a document."""
 
-    @functools.cached_property
-    def _has_paragraphs(self) -> bool:
-        return re.search(r"\n[ \t]*\n", self._head()) is not None
+    def _is_by_line(self, head: str) -> bool:
+        return not re.search(r"\n[ \t]*\n", head)
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
-        return self._paragraphs(block, offset) if self._has_paragraphs else super().records(block, offset)
+        return super().records(block, offset) if self._by_line else self._paragraphs(block, offset)
 
     def _paragraphs(self, block: int, offset: int) -> Iterator[Record]:
         """A paragraph's offset is that of the blank line before it, which a reader that starts there sees."""
@@ -164,7 +165,7 @@ class TextFile(_Lines):
         return super().parse(content).replace("\r\n", "\n").rstrip("\r\n")
 
     def locate(self, offset: int) -> str:
-        if not self._has_paragraphs:
+        if self._by_line:
             return super().locate(offset)
         return f"{self.name}, the paragraph from line {self._line_number(offset) + (offset > 0)}"
 
@@ -172,19 +173,16 @@ class TextFile(_Lines):
 class JsonFile(_Lines):
     """Objects, one on each line; or else in an array or spread over lines, and then offsets count objects."""
 
-    def looks_like_json(self) -> bool:
-        return re.match(r'\[?\s*\{\s*"', self._head()) is not None
+    def __init__(self, path: epath.Path) -> None:
+        super().__init__(path)
+        self.blocks = self.blocks if self._by_line else 1
 
-    @functools.cached_property
-    def _one_per_line(self) -> bool:
-        return re.match(r"\[|\{\s*\n", self._head()) is None
-
-    @property
-    def _seekable(self) -> bool:
-        return super()._seekable and self._one_per_line
+    def _is_by_line(self, head: str) -> bool:
+        self.looks_like_json = bool(re.match(r'\[?\s*\{\s*"', head))
+        return not re.match(r"\[|\{\s*\n", head)
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
-        if self._one_per_line:
+        if self._by_line:
             return super().records(block, offset)
         values = (Record(index, len(text), text) for index, (_, text) in enumerate(self._values()))
         return itertools.islice(values, offset, None)
@@ -193,7 +191,7 @@ class JsonFile(_Lines):
         """The line and the text of each value, without ever holding the whole array."""
         decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*")
         buffer, at, line, in_array = "", 0, 1, False
-        with self._text() as file:
+        with self._read(decode=True) as file:
             while True:
                 start = gap.match(buffer, at).end()  # type: ignore[union-attr]
                 line += buffer.count("\n", at, start)
@@ -204,17 +202,19 @@ class JsonFile(_Lines):
                     _, at = decoder.raw_decode(buffer, start)
                 except json.JSONDecodeError as error:
                     rest = buffer[start:]
-                    room = MAX_RECORD_BYTES - len(rest)
-                    if room > 0 and (more := file.read(min(room, max(len(rest), BLOCK_BYTES)))):
+                    # Cut off by the buffer's end, perhaps in a word or an escape, rather than broken.
+                    cut = error.msg.startswith("Unterminated") or len(buffer) - error.pos < 16
+                    if cut and len(rest) > MAX_RECORD_BYTES:
+                        raise DataError(f"{self.name}, line {line}: {TOO_LARGE}") from None
+                    if cut and (more := file.read(max(len(rest), BLOCK_BYTES))):
                         buffer, at = rest + more, 0
                         continue
                     if not rest and not in_array:
                         return
-                    problem = f"broken JSON ({error.msg})" if rest else "truncated: the array never ends"
-                    problem += f", or {TOO_LARGE}" if room <= 0 else ""
+                    problem = f"broken or truncated JSON ({error.msg if rest else 'the array never ends'})"
                     line += buffer.count("\n", start, error.pos)
                     raise DataError(f"{self.name}, line {line}: {problem}") from None
-                yield line, buffer[start:at].encode(errors="surrogateescape")
+                yield line, _utf8(buffer[start:at])
                 line += buffer.count("\n", start, at)
 
     def parse(self, content: bytes) -> dict[str, Any]:
@@ -227,6 +227,6 @@ class JsonFile(_Lines):
         return row
 
     def _line_number(self, offset: int) -> int:
-        if self._one_per_line:
+        if self._by_line:
             return super()._line_number(offset)
         return next(itertools.islice(self._values(), offset, None))[0]

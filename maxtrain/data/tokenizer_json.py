@@ -51,7 +51,7 @@ def dump(description: dict[str, Any], before: Mapping[str, int], after: Mapping[
 
 
 def from_sentencepiece(model: bytes) -> dict[str, Any]:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(model)
     trainer, spec, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from maxtrain.data.order import Cursor, Stream
 from maxtrain.data.sources import Source
-from maxtrain.data.tokenizers import SentencePieceTokenizer, Tokenizer
+from maxtrain.data.tokenizer_kinds import SentencePieceTokenizer, Tokenizer
 from maxtrain.errors import DataError
 
 _FIXED_PIECES = 3 + 256  # UNK, BOS, EOS and the bytes.
