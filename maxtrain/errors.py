@@ -15,3 +15,15 @@ class DataError(MaxtrainError, ValueError):
 
 class CheckpointError(MaxtrainError):
     """Weights or a run folder that cannot be read or written."""
+
+
+class Diverged(MaxtrainError):
+    """The loss or the weights stopped being finite."""
+
+
+class Interrupted(MaxtrainError):
+    """A signal stopped the run before its last step."""
+
+    def __init__(self, message: str, signal: int):
+        super().__init__(message)
+        self.signal = signal

@@ -1,0 +1,65 @@
+"""What the commands share: arguments, start-up, errors and the results file."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from absl import app, flags
+from absl import logging as absl_logging
+from ml_collections import FrozenConfigDict
+
+from maxtrain import pyconfig
+from maxtrain.errors import Interrupted, MaxtrainError
+from maxtrain.runtime import process
+
+_KEYS_HELP = (
+    "CONFIG is a YAML file, or the name of a bundled one such as base.yml. `maxtrain keys` lists the keys."
+)
+
+
+def run(main: Callable[[list[str]], None], usage: str | None) -> None:
+    """Runs a command and exits. `main` gets the arguments unparsed, and `usage` is its `--help`."""
+
+    def parse(argv: list[str]) -> list[str]:
+        if {"-h", "--help"} & set(argv[1:]):
+            print(f"{usage}\n{_KEYS_HELP}")
+            sys.exit(0)
+        flags.FLAGS(argv[:1])
+        return argv
+
+    def guarded(argv: list[str]) -> None:
+        absl_logging.set_verbosity(absl_logging.WARNING)  # Orbax and Grain say a lot at INFO
+        absl_logging.get_absl_handler().setFormatter(logging.Formatter("%(message)s"))
+        try:
+            main(argv)
+        except (Interrupted, KeyboardInterrupt) as stop:
+            print(str(stop) or "Interrupted.", file=sys.stderr)
+            sys.exit(128 + getattr(stop, "signal", 2))
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+            sys.exit(141)
+        except (MaxtrainError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(1)
+
+    app.run(guarded, flags_parser=parse)
+
+
+def configure(argv: list[str]) -> FrozenConfigDict:
+    """Checks the config, and then sets this process up for it."""
+    config = pyconfig.initialize(argv)
+    process.start(config)
+    return config
+
+
+def write_results(path: str, results: Any) -> None:
+    """Writes JSON to `path`, if one was asked for."""
+    if path and process.is_leader():
+        from maxtrain.checkpoints.format import absolute
+
+        file = absolute(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(results, indent=2) + "\n")

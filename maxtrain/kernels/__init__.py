@@ -1,0 +1,1 @@
+"""Attention and grouped-matmul back ends, and the choice between them."""

@@ -1,0 +1,47 @@
+"""The unquantized matmul, in the form that each chip runs fastest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxtrain.quant.dot import CustomDotGeneral, Dimensions, free_axes
+from maxtrain.quant.grouped import accumulator
+from maxtrain.runtime.chip import Chip
+
+
+def product(chip: Chip, lhs: Array, rhs: Array, dimensions: Dimensions) -> Array:
+    """`lax.dot_general` with a 32-bit result, which on CPU is also three times as fast as a bf16 one."""
+    if chip.platform == "cpu" and lhs.dtype == jnp.bfloat16:
+        if chip.native_bf16:
+            lhs, dimensions = _summed_axes_last(lhs, dimensions)
+        else:
+            # The products are the same, and XLA's float32 kernel beats its emulated bf16 one.
+            lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+    return lax.dot_general(lhs, rhs, dimensions, preferred_element_type=accumulator(lhs))
+
+
+def _summed_axes_last(lhs: Array, dimensions: Dimensions) -> tuple[Array, Dimensions]:
+    """XLA's bf16 kernel takes no transposed left operand. The barrier keeps XLA from folding ours in."""
+    (summed, rhs_summed), (batch, rhs_batch) = dimensions
+    order, axes = (*batch, *free_axes(lhs, summed, batch), *summed), tuple(range(lhs.ndim))
+    if order == axes:
+        return lhs, dimensions
+    moved = (axes[lhs.ndim - len(summed) :], rhs_summed), (axes[: len(batch)], rhs_batch)
+    return lax.optimization_barrier(lhs.transpose(order)), moved
+
+
+@dataclass(frozen=True)
+class CpuDotGeneral(CustomDotGeneral):
+    """Gives the backward matmuls the fast form too, which autodiff would not."""
+
+    chip: Chip
+
+    def product(self, lhs: Array, rhs: Array, dimensions: Dimensions, gradient: str | None = None) -> Array:
+        dtype = rhs.dtype if gradient == "lhs" else lhs.dtype
+        return product(self.chip, lhs.astype(dtype), rhs.astype(dtype), dimensions)
+
+
+def dot_general_for(chip: Chip) -> Callable[..., Array]:
+    return CpuDotGeneral(chip) if chip.platform == "cpu" else lax.dot_general

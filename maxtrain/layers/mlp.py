@@ -1,0 +1,48 @@
+"""The gated MLP."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtrain.layers.execution import Execution, Hidden
+from maxtrain.layers.linear import Linear
+from maxtrain.layers.specs import MlpSpec
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+}
+
+
+def gated(spec: MlpSpec, gate: Array, up: Array, weight: Array | None = None) -> Array:
+    """The MLP's hidden values, times `weight` if there is one."""
+
+    # Recomputed for the backward pass, which then keeps two narrow tensors and not several in float32.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def activate(gate: Array, up: Array, weight: Array | None) -> Array:
+        dtype, gate, up = gate.dtype, gate.astype(jnp.float32), up.astype(jnp.float32)
+        if spec.limit:
+            gate, up = jnp.minimum(gate, spec.limit), jnp.clip(up, -spec.limit, spec.limit)
+        hidden = ACTIVATIONS[spec.activation](gate) * (up + spec.up_offset if spec.up_offset else up)
+        return (hidden if weight is None else hidden * weight).astype(dtype)
+
+    return activate(checkpoint_name(gate, "mlpwi"), checkpoint_name(up, "mlpwi"), weight)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, width: int, spec: MlpSpec, run: Execution, rngs: nnx.Rngs):
+        self.spec = spec
+        self.gate = Linear((width, spec.hidden), ("embed", "mlp"), run, rngs, spec.bias)
+        self.up = Linear((width, spec.hidden), ("embed", "mlp"), run, rngs, spec.bias)
+        self.down = Linear((spec.hidden, width), ("mlp", "embed"), run, rngs, spec.bias)
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return checkpoint_name(self.down(gated(self.spec, self.gate(x), self.up(x))), "mlpwo")

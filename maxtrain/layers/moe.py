@@ -1,0 +1,49 @@
+"""The mixture of experts: a router, the experts' weights, and one of two ways to bring them together."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Float
+
+from maxtrain.layers import dispatch
+from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.linear import Linear
+from maxtrain.layers.router import Router
+from maxtrain.layers.specs import MoeSpec
+
+
+class MoeStats(NamedTuple):
+    """Sums over tokens, so that those of microbatches add. The stack gives each a first axis of layers."""
+
+    balance: Float[Array, "*layers"]
+    load: Float[Array, "*layers experts"]
+    dropped: Float[Array, "*layers"]
+
+
+class Moe(nnx.Module):
+    def __init__(self, width: int, spec: MoeSpec, run: Execution, rngs: nnx.Rngs):
+        self.spec, self.run = spec, run
+        experts, hidden, bias = spec.router.experts, spec.expert.hidden, spec.expert.bias
+        self.router = Router(width, spec.router, run, rngs)
+        self.gate = Linear((experts, width, hidden), ("experts", "embed", "mlp"), run, rngs, bias)
+        self.up = Linear((experts, width, hidden), ("experts", "embed", "mlp"), run, rngs, bias)
+        self.down = Linear((experts, hidden, width), ("experts", "mlp", "embed"), run, rngs, bias)
+
+    def __call__(self, x: Hidden, residual: Hidden, tokens: Tokens) -> tuple[Hidden, MoeStats]:
+        routing = self.router(residual if self.spec.router.input_norm else x, tokens.real)
+        gate, up, down = (
+            dispatch.Projection(linear.kernel[...], None if linear.bias is None else linear.bias[...])
+            for linear in (self.gate, self.up, self.down)
+        )
+        experts = dispatch.Experts(gate, up, down)
+        if self.run.grouped_matmul:
+            y = dispatch.dropless(self.run, self.run.grouped_matmul, self.spec.expert, experts, x, routing)
+            dropped = jnp.zeros(())
+        else:
+            y, dropped = dispatch.with_capacity(self.run, self.spec.expert, experts, x, routing)
+        return checkpoint_name(self.run.constrain(y), "mlpwo"), MoeStats(
+            routing.balance, routing.load, dropped
+        )

@@ -1,0 +1,24 @@
+"""RMSNorm, computed in float32."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from maxtrain.layers.execution import Execution
+from maxtrain.layers.linear import constant
+from maxtrain.layers.specs import NormSpec
+
+
+def normalize(x: Array, spec: NormSpec) -> Array:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + spec.epsilon)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, spec: NormSpec, run: Execution):
+        self.spec = spec
+        self.scale = constant(run, (size,), 0 if spec.zero_centered else 1)
+
+    def __call__(self, x: Array) -> Array:
+        scale = self.scale[...].astype(jnp.float32)
+        return (normalize(x, self.spec) * (1 + scale if self.spec.zero_centered else scale)).astype(x.dtype)

@@ -1,0 +1,22 @@
+"""Rotary position embeddings."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from maxtrain.layers.specs import RopeSpec
+
+Heads = Float[Array, "batch length heads dim"]
+
+
+def rotate(x: Heads, positions: Int[Array, "#batch length"], spec: RopeSpec) -> Heads:
+    """Interleaved pairs come back as two halves. Queries and keys alike, so their products are unchanged."""
+    # Angles stay in float32: bfloat16 cannot tell position 256 from 257.
+    angles = positions[:, :, None, None].astype(jnp.float32) * np.array(spec.frequencies, np.float32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if spec.magnitude != 1:
+        cos, sin = cos * spec.magnitude, sin * spec.magnitude
+    wide = x.astype(jnp.float32)
+    first, second = (wide[..., 0::2], wide[..., 1::2]) if spec.interleaved else jnp.split(wide, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

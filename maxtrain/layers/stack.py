@@ -1,0 +1,85 @@
+"""The one stack of blocks: a prefix, a scanned cycle and a tail, each layer under remat."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from maxtrain.layers.block import Block
+from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.layout import Layout, find_cycle, stack_name
+from maxtrain.layers.moe import MoeStats
+from maxtrain.layers.specs import BlockSpec
+
+_DOTS = ("qkv_proj", "out_proj", "mlpwi", "mlpwo")
+# The named tensors that each policy keeps for the backward pass, beside a layer's input.
+SAVED: dict[str, tuple[str, ...]] = {
+    "full": (),
+    "save_out_proj": ("out_proj",),
+    "save_qkv_proj": ("qkv_proj",),
+    "save_dot_except_mlp": ("qkv_proj", "out_proj"),
+    "save_dot_except_mlpwi": ("qkv_proj", "out_proj", "mlpwo"),
+    "save_dot_with_context_except_mlp": ("qkv_proj", "context", "out_proj"),
+    "minimal": _DOTS,
+    "minimal_with_context": (*_DOTS, "context"),
+    "minimal_flash": (*_DOTS, "context"),
+}
+
+
+class Stack(nnx.Module):
+    """Its attributes are named as `layout.py` says: "3" is a block, and "0:8:2" is four, stacked."""
+
+    def __init__(self, specs: Sequence[BlockSpec], run: Execution, key: Array):
+        self.run = run
+        self.layout = find_cycle(specs) if run.scan else Layout(len(specs))
+
+        def block(spec: BlockSpec, layer: Array | int) -> Block:
+            # A layer's fresh weights depend on its number alone, so scanning does not change them.
+            return Block(spec, run, nnx.Rngs(params=jax.random.fold_in(key, layer)))
+
+        for layer in self.layout.singles:
+            setattr(self, str(layer), block(specs[layer], layer))
+        for layers in self.layout.stacks:
+            stacked = jax.vmap(block, in_axes=(None, 0))(specs[layers.start], jnp.array(layers))
+            setattr(self, stack_name(layers), stacked)
+
+    def __call__(self, x: Hidden, tokens: Tokens) -> tuple[Hidden, MoeStats | None]:
+        layout, stats = self.layout, []
+
+        def singles(x: Hidden, layers: range) -> Hidden:
+            for layer in layers:
+                x, layer_stats = self._run(getattr(self, str(layer)), x, tokens, layer, scanned=False)
+                stats.append(jax.tree.map(lambda value: value[None], layer_stats))
+            return x
+
+        def cycle(x: Hidden, step: tuple[list[Block], Array]) -> tuple[Hidden, list[MoeStats | None]]:
+            blocks, first = step
+            cycle_stats = []
+            for place, block in enumerate(blocks):
+                x, layer_stats = self._run(block, x, tokens, first + place, scanned=True)
+                cycle_stats.append(layer_stats)
+            return x, cycle_stats
+
+        x = singles(x, range(layout.prefix))
+        if layout.stacks:
+            blocks = [getattr(self, stack_name(layers)) for layers in layout.stacks]
+            x, cycle_stats = lax.scan(cycle, x, (blocks, jnp.array(layout.stacks[0])))
+            stats += cycle_stats
+        x = singles(x, range(layout.cycle_end, layout.depth))
+        routed = [layer_stats for layer_stats in stats if layer_stats is not None]
+        return x, jax.tree.map(lambda *values: jnp.concatenate(values), *routed) if routed else None
+
+    def _run(
+        self, block: Block, x: Hidden, tokens: Tokens, layer: Array | int, scanned: bool
+    ) -> tuple[Hidden, MoeStats | None]:
+        if tokens.dropout_key is not None:
+            tokens = tokens._replace(dropout_key=jax.random.fold_in(tokens.dropout_key, layer))
+        call = Block.__call__
+        if self.run.remat_policy != "none":
+            policy = jax.checkpoint_policies.save_only_these_names(*SAVED[self.run.remat_policy])
+            # A scan already keeps XLA from merging the recomputation with the forward pass.
+            call = jax.checkpoint(call, policy=policy, prevent_cse=not scanned or self.layout.period > 1)
+        # Under jit, layers of one kind are traced and differentiated once.
+        return (call if scanned else jax.jit(call))(block, x, tokens)

@@ -1,0 +1,125 @@
+"""The grouped matmul and its backward pass, plain or in 8 bits, over any back end."""
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int, Num
+
+from maxtrain.quant.dot import Quantized
+from maxtrain.quant.formats import FORMATS, quantize
+
+Sizes = Int[Array, " groups"]
+
+
+class GroupedKernel(Protocol):
+    """Rows are sorted by group. Those past the last group are spare: they give zeros, and add nothing."""
+
+    def multiply(
+        self, rows: Num[Array, "m k"], weights: Num[Array, "groups _ _"], sizes: Sizes, transposed: bool
+    ) -> Float[Array, "m n"]:
+        """Each row times its group's matrix, which is [k, n], or [n, k] if `transposed`."""
+
+    def outer(
+        self, lhs: Num[Array, "m k"], rhs: Num[Array, "m n"], sizes: Sizes
+    ) -> Float[Array, "groups k n"]:
+        """For each group, its rows of `lhs`, transposed, times its rows of `rhs`."""
+
+
+def accumulator(x: Array) -> jnp.dtype:
+    return jnp.dtype(jnp.int32 if jnp.issubdtype(x.dtype, jnp.integer) else jnp.float32)
+
+
+@dataclass(frozen=True)
+class RaggedDot:
+    """JAX's own. It is correct everywhere, but on most platforms its cost grows with the groups."""
+
+    def multiply(self, rows: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
+        weights = weights.swapaxes(1, 2) if transposed else weights
+        return lax.ragged_dot(rows, weights, sizes, preferred_element_type=accumulator(rows))
+
+    def outer(self, lhs: Array, rhs: Array, sizes: Array) -> Array:
+        over_rows = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+        return lax.ragged_dot_general(lhs, rhs, sizes, over_rows, preferred_element_type=accumulator(lhs))
+
+
+@dataclass(frozen=True)
+class GroupedMatmul:
+    """Called like `lax.ragged_dot`. The result has the type of `rows`."""
+
+    kernel: GroupedKernel = RaggedDot()  # noqa: RUF009 (it is frozen)
+
+    def __call__(
+        self, rows: Float[Array, "m k"], weights: Float[Array, "groups k n"], sizes: Sizes
+    ) -> Float[Array, "m n"]:
+        return _grouped(self, rows, weights, sizes)
+
+    def multiply(self, rows: Array, weights: Array, sizes: Array, backward: bool) -> Array:
+        return self.kernel.multiply(rows, weights, sizes, transposed=backward)
+
+    def outer(self, rows: Array, g: Array, sizes: Array) -> Array:
+        return self.kernel.outer(rows, g, sizes)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _grouped(op: GroupedMatmul, rows: Array, weights: Array, sizes: Array) -> Array:
+    return op.multiply(rows, weights, sizes, backward=False).astype(rows.dtype)
+
+
+def _grouped_forward(op: GroupedMatmul, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _grouped(op, *operands), operands
+
+
+def _grouped_backward(op: GroupedMatmul, operands: tuple[Array, ...], g: Array) -> tuple[Array, Array, None]:
+    rows, weights, sizes = operands
+    d_rows = op.multiply(g, weights, sizes, backward=True)
+    return d_rows.astype(rows.dtype), op.outer(rows, g, sizes).astype(weights.dtype), None
+
+
+_grouped.defvjp(_grouped_forward, _grouped_backward)
+
+
+def group_of_rows(sizes: Sizes, rows: int) -> Int[Array, " rows"]:
+    """Spare rows count as the last group."""
+    return jnp.sum(jnp.arange(rows)[:, None] >= jnp.cumsum(sizes)[:-1], axis=1)
+
+
+@dataclass(frozen=True)
+class QuantizedGroupedMatmul(GroupedMatmul, Quantized):
+    """Each group's matrix has its own scale."""
+
+    def multiply(self, rows: Array, weights: Array, sizes: Array, backward: bool) -> Array:
+        summed = 2 if backward else 1
+        rows, row_scale = self._quantize_rows(rows, sizes, 1, backward)
+        weights, scale = quantize(weights, self.format.forward, (summed,) if self.scales_vectors else (1, 2))
+        result = super().multiply(rows, weights, sizes, backward).astype(jnp.float32)
+        return result * row_scale * scale.squeeze(summed)[group_of_rows(sizes, len(rows))]
+
+    def outer(self, rows: Array, g: Array, sizes: Array) -> Array:
+        rows, row_scale = self._quantize_rows(rows, sizes, 0, is_gradient=False)
+        g, g_scale = self._quantize_rows(g, sizes, 0, is_gradient=True)
+        return super().outer(rows, g, sizes).astype(jnp.float32) * row_scale.T * g_scale
+
+    def _quantize_rows(
+        self, rows: Array, sizes: Array, summed: int, is_gradient: bool
+    ) -> tuple[Array, Array]:
+        rows = jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, 0)  # spare rows set no scale
+        return quantize(rows, self.operand_type(is_gradient), (summed,) if self.scales_vectors else (0, 1))
+
+
+class Fp8GroupedMatmul(QuantizedGroupedMatmul):
+    format = FORMATS["fp8"]
+
+
+class NanooFp8GroupedMatmul(QuantizedGroupedMatmul):
+    format = FORMATS["nanoo_fp8"]
+
+
+class Int8GroupedMatmul(QuantizedGroupedMatmul):
+    format = FORMATS["int8"]
+
+
+GROUPED_MATMULS = {"fp8": Fp8GroupedMatmul, "nanoo_fp8": NanooFp8GroupedMatmul, "int8": Int8GroupedMatmul}

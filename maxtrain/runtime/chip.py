@@ -1,0 +1,41 @@
+"""What kind of device a mesh is made of."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+
+@dataclass(frozen=True)
+class Chip:
+    platform: str  # cpu, cuda, rocm or tpu
+    kind: str = ""
+    capability: str = ""  # "9.0" on CUDA, "gfx942" on ROCm
+    native_bf16: bool = True
+    present: bool = True  # False when compiling for hardware that this machine lacks
+
+    @property
+    def cuda_capability(self) -> float:
+        return float(self.capability) if self.platform == "cuda" else 0.0
+
+
+@functools.cache
+def chip_of(mesh: Mesh) -> Chip:
+    device = mesh.devices.flat[0]
+    if device.platform == "cpu":
+        return Chip("cpu", device.device_kind, native_bf16=cpu_has_bf16())
+    present = device in jax.devices()
+    if device.platform != "gpu":
+        return Chip(device.platform, device.device_kind, present=present)
+    capability = str(device.compute_capability)
+    return Chip(
+        "rocm" if capability.startswith("gfx") else "cuda", device.device_kind, capability, True, present
+    )
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the processor multiplies bfloat16 itself: AVX-512 BF16, AMX or Arm's BF16."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "bf16" in info.read_text()

@@ -1,0 +1,81 @@
+"""The one mesh, and how logical axis names map onto it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from ml_collections import FrozenConfigDict
+
+from maxtrain.runtime.mesh_shape import AXES, mesh_shape
+
+Axes = tuple[str | None, ...]
+
+_MODEL = ("tensor", "autoregressive")
+RULES: dict[str | None, tuple[str, ...]] = {
+    # Activations.
+    "batch": ("data", "fsdp", "expert"),
+    "length": ("context",),
+    # Inside attention, each device takes whole sequences and fewer heads, so that every
+    # kernel and mask works under context parallelism and the causal work is even.
+    "attention_heads": (*_MODEL, "context"),
+    # Weights. `embed` is only stored split, and is gathered for use.
+    "embed": ("fsdp", "context", "expert"),
+    # Both.
+    "heads": _MODEL,
+    "mlp": _MODEL,
+    "vocab": _MODEL,
+    "experts": ("expert",),
+    None: (),
+}
+
+
+def build_mesh(config: FrozenConfigDict, devices: Sequence[Any] | None = None) -> Mesh:
+    """Arranges the job's devices, or those given, by the `ici_*` and `dcn_*` keys."""
+    devices = list(jax.devices() if devices is None else devices)
+    if devices[0].platform == "cpu":
+        within, across = mesh_shape(config, len(devices), slices=None)
+        # [slices..., devices in a slice...] -> each axis's two factors side by side.
+        grid = np.array(devices).reshape(*across.values(), *within.values())
+        grid = grid.transpose([axis + side * len(AXES) for axis in range(len(AXES)) for side in (0, 1)])
+        return Mesh(grid.reshape([across[axis] * within[axis] for axis in AXES]), AXES)
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    within, across = mesh_shape(config, len(devices), slices)
+    ici, dcn = tuple(within.values()), tuple(across.values())
+    if slices > 1:
+        grid = mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_device_mesh(ici, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES)
+
+
+def split_of(mesh: Mesh, logical: str | None, size: int, taken: Sequence[str] = ()) -> tuple[str, ...]:
+    """The mesh axes that split a dimension. One that does not divide it holds copies instead."""
+    axes: tuple[str, ...] = ()
+    for axis in RULES[logical]:
+        if mesh.shape[axis] > 1 and axis not in taken and size % ways(mesh, (*axes, axis)) == 0:
+            axes += (axis,)
+    return axes
+
+
+def ways(mesh: Mesh, axes: Sequence[str]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def partition(mesh: Mesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+    """`axes` names the last dimensions of `shape`; any before them stay whole."""
+    splits: list[tuple[str, ...]] = []
+    for logical, size in zip((None,) * (len(shape) - len(axes)) + tuple(axes), shape, strict=True):
+        splits.append(split_of(mesh, logical, size, taken=sum(splits, ())))
+    return PartitionSpec(*(split or None for split in splits))
+
+
+def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes = ()) -> NamedSharding:
+    return NamedSharding(mesh, partition(mesh, shape, axes))
+
+
+def constrain(mesh: Mesh, x: jax.Array, *axes: str | None) -> jax.Array:
+    return x if mesh.size == 1 else jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape, axes))
