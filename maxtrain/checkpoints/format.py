@@ -1,7 +1,7 @@
 """What a checkpoint holds, and how to find one. Reading this much needs neither JAX nor Orbax.
 
 checkpoints/<step>/      the state after that step; Orbax renames the folder when it is whole
-    about/metadata       JSON: format_version, step, config, data_position
+    about/metadata       JSON: format_version, step, config, data_position, loss
     weights/             Orbax arrays, by the names of `layers/layout.py`
     optimizer/           Orbax arrays, named <moment>.<weight>; absent if there are none
     tokenizer/           the tokenizer's files; absent if the run had no text
@@ -25,7 +25,8 @@ class Checkpoint:
     path: epath.Path
     step: int
     config: dict[str, Any]
-    data_position: dict[str, Any] | None
+    data_position: dict[str, Any]
+    loss: float
 
     @property
     def tokenizer(self) -> epath.Path | None:
@@ -72,7 +73,7 @@ def _read(path: epath.Path) -> Checkpoint:
                 f"{path} has format version {about['format_version']}, and this maxtrain reads up to "
                 f"{FORMAT_VERSION}. Upgrade maxtrain."
             )
-        return Checkpoint(path, about["step"], about["config"], about["data_position"])
+        return Checkpoint(path, about["step"], about["config"], about["data_position"], about["loss"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(
             f"{path} is damaged, or is not a maxtrain checkpoint: cannot read {ABOUT}/metadata ({error}). "

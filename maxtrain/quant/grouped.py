@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ Sizes = Int[Array, " groups"]
 
 class GroupedKernel(Protocol):
     """Rows are sorted by group. Those past the last group are spare: they give zeros, and add nothing."""
+
+    name: ClassVar[str]
 
     def multiply(
         self, rows: Num[Array, "m k"], weights: Num[Array, "groups _ _"], sizes: Sizes, transposed: bool
@@ -36,6 +38,8 @@ def accumulator(x: Array) -> jnp.dtype:
 @dataclass(frozen=True)
 class RaggedDot:
     """JAX's own. It is correct everywhere, but on most platforms its cost grows with the groups."""
+
+    name: ClassVar[str] = "ragged_dot"
 
     def multiply(self, rows: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
         weights = weights.swapaxes(1, 2) if transposed else weights

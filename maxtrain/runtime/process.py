@@ -71,3 +71,8 @@ def gather(value: Any) -> list[Any]:
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     padded = np.frombuffer(text.ljust(1 << longest.bit_length()), np.uint8)  # few sizes, so few compilations
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def describe_environment() -> str:
+    """The variables that `start` set, and on whose word, for the summary."""
+    return ""

@@ -1,0 +1,6 @@
+import contextlib
+
+
+@contextlib.contextmanager
+def reusing_memory(chip):
+    yield
