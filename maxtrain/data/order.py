@@ -100,11 +100,10 @@ class Stream:
         """The epoch's groups of blocks, each with whether all streams read it and share out its records."""
         import grain
 
-        order = grain.MapDataset.range(source.blocks)
-        width = 1
+        order, width = grain.MapDataset.range(source.blocks), 1
         if self.seed is not None:
-            order = order.shuffle(self._seed(epoch))
             width = _GROUP_BLOCKS if source.largest_block <= BLOCK_BYTES else _GROUP_LARGE_BLOCKS
+            order = order.shuffle(self._seed(epoch)) if source.blocks > width else order
         coarse = self.count > 1 and source.largest_block * self.count * _MIN_BLOCKS_PER_STREAM > source.size
         dealt = 0 if coarse else source.blocks - source.blocks % self.count
         own = range((self.index + epoch) % self.count, dealt, self.count)

@@ -56,7 +56,9 @@ def from_sentencepiece(model: bytes) -> dict[str, Any]:
     proto = ModelProto.FromString(model)
     trainer, spec, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece
     if trainer.model_type == trainer.UNIGRAM:
-        scores = [[piece.piece, piece.score] for piece in proto.pieces]
+        # Special and byte pieces score 0, which would make them the likeliest reading of their spelling.
+        spelt = (kinds.NORMAL, kinds.USER_DEFINED)
+        scores = [[piece.piece, piece.score if piece.type in spelt else -1e4] for piece in proto.pieces]
         core = {"type": "Unigram", "vocab": scores, "unk_id": trainer.unk_id}
     else:
         vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}

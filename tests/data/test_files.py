@@ -1,0 +1,258 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import fsspec
+import pytest
+import zstandard
+from etils.epath import backend
+from fsspec.implementations.dirfs import DirFileSystem
+
+from maxtrain.data import record_files, sources, text_files
+from maxtrain.data.loader import describe_data, prepare_tokenizer
+from maxtrain.data.tokenizers import load_tokenizer
+from maxtrain.errors import DataError
+from tests.data import support
+from tests.data.support import configure, jsonl, read_texts, train, write_jsonl
+
+TEXTS = [f"Document {index}: naïve 日本語\u2028{'word ' * (index * 37 % 90)}end" for index in range(30)]
+ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+LAYOUTS = {
+    "lines.txt": "\n".join(TEXTS) + "\n",
+    "paragraphs.txt": "\n\n".join(TEXTS) + "\n",
+    "lines.jsonl": jsonl(TEXTS),
+    "lines.json": "\n\n".join(map(json.dumps, ROWS)),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+SAVERS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "blank lines": lambda text: ("\n \n" + text.replace("\n\n", "\n\n\t\n\n") + "\n\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "zstd": lambda text: zstandard.compress(text[:99].encode()) + zstandard.compress(text[99:].encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, name):
+    path = tmp_path / name.upper()
+    for way, save in SAVERS.items():
+        path.write_bytes(save(LAYOUTS[name]))
+        assert read_texts(path) == TEXTS, way
+
+
+def test_a_small_file_trains_the_same_however_it_was_saved(tmp_path):
+    texts = [f"{index} " + "x" * 3000 for index in range(100)]
+    batches = []
+    for way in "plain", "crlf", "utf-16":
+        (tmp_path / "a.jsonl").write_bytes(SAVERS[way](jsonl(texts)))
+        batches.append(train(configure(tmp_path, max_target_length=4096), steps=3)[0])
+    support.assert_same(batches[1], batches[0])
+    support.assert_same(batches[2], batches[0])
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_paragraphs_keep_their_lines_and_resume_exactly(tmp_path, shuffle):
+    paragraphs = ["\n".join(TEXTS[start : start + 3]) for start in range(0, 30, 3)]
+    (tmp_path / "a.txt").write_bytes("\n\n".join(paragraphs).replace("\n", "\r\n").encode())
+    assert read_texts(tmp_path) == paragraphs
+    config = configure(tmp_path, max_target_length=128, enable_data_shuffling=shuffle)
+    first, position = train(config, steps=7)
+    support.assert_same(first + train(config, position=position)[0], train(config)[0])
+
+
+def test_folders_and_globs_leave_out_hidden_and_stray_files(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", TEXTS[:10])
+    (tmp_path / "deep" / "er").mkdir(parents=True)
+    (tmp_path / "deep" / "er" / "b.JSONL.GZ").write_bytes(gzip.compress(jsonl(TEXTS[10:]).encode()))
+    for name in ".a.jsonl", "._a.jsonl", "a.jsonl~", "README.txt", "x.png", "metadata.json", ".git/a.txt":
+        write_jsonl(tmp_path / name, ["stray"])
+    assert read_texts(tmp_path) == read_texts(tmp_path / "*") == TEXTS
+    assert read_texts(tmp_path / "*.jsonl") == TEXTS[:10]
+    assert read_texts(tmp_path / "**" / "b.*") == TEXTS[10:]
+
+
+def test_the_content_tells_the_format_when_the_name_does_not(tmp_path):
+    write_jsonl(tmp_path / "part0", TEXTS[:5])
+    support.write_parquet(tmp_path / "part1", TEXTS[5:10], "text")
+    support.write_array_record(tmp_path / "part2", TEXTS[10:15])
+    (tmp_path / "part3").write_bytes(support.tfrecord(TEXTS[15:20]))
+    (tmp_path / "part4").write_text("\n".join(TEXTS[20:]), "utf-8")
+    assert read_texts(tmp_path / "part*") == TEXTS
+
+
+def test_another_column_can_be_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a", "body": "b"}')
+    assert read_texts(tmp_path, train_data_columns=["body"]) == ["b"]
+    assert read_texts(tmp_path, train_data_columns=["body"], eval_data_columns=["text"]) == ["a"]
+
+
+def test_an_object_store_is_read_like_a_folder(tmp_path, monkeypatch):
+    class Bucket(DirFileSystem):
+        def _join(self, path):
+            return super()._join(path.removeprefix("gs://") if isinstance(path, str) else path)
+
+    store = Bucket(str(tmp_path), fsspec.filesystem("file"))
+    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: store)
+    monkeypatch.setenv("EPATH_USE_TF", "false")
+    write_jsonl(tmp_path / "bucket" / "data" / "a.jsonl", TEXTS[:10])
+    support.write_parquet(tmp_path / "bucket" / "data" / "b.parquet", TEXTS[10:20], "text")
+    (tmp_path / "bucket" / "data" / "c.jsonl.zst").write_bytes(zstandard.compress(jsonl(TEXTS[20:]).encode()))
+    assert read_texts("gs://bucket/data") == read_texts("gs://bucket/d*/*") == TEXTS
+    load_tokenizer("", "bytes").save("gs://bucket/tokenizer")
+    assert load_tokenizer("gs://bucket/tokenizer").encode("a") == [97]
+
+
+def write_tfds(folder, file_format, splits):
+    import tensorflow_datasets as tfds
+
+    folder.mkdir(parents=True)
+    tfds.features.FeaturesDict({"text": tfds.features.Text()}).save_config(folder)
+    for split, parts in splits.items():
+        for index, texts in enumerate(parts):
+            path = folder / f"books-{split}.{file_format}-{index:05}-of-{len(parts):05}"
+            if file_format == "tfrecord":
+                path.write_bytes(support.tfrecord(texts))
+            else:
+                support.write_array_record(path, texts)
+    lengths = [{"name": split, "shardLengths": [*map(len, parts)]} for split, parts in splits.items()]
+    about = {"name": "books", "version": folder.name, "fileFormat": file_format, "splits": lengths}
+    (folder / "dataset_info.json").write_text(json.dumps(about))
+
+
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_tfds_splits_versions_and_slices(tmp_path, file_format):
+    write_tfds(tmp_path / "books/1.9.0", file_format, {"validation": [["old"]]})
+    write_tfds(
+        tmp_path / "books/1.10.0",
+        file_format,
+        {"train": [TEXTS[:9], TEXTS[9:20]], "validation": [TEXTS[20:]]},
+    )
+    keys = {"dataset_type": "tfds", "dataset_name": "books"}
+    assert read_texts(tmp_path, **keys) == read_texts(tmp_path / "books/1.10.0") == TEXTS[20:]
+    assert read_texts(tmp_path, **keys, eval_dataset_name="books:1.9.0") == ["old"]
+    assert read_texts(tmp_path, **keys, eval_split="train[5:12]") == TEXTS[5:12]
+    trained = support.pairs_in(train(configure(tmp_path, **keys, max_target_length=512))[0])
+    assert len(trained) == sum(len(text.encode()) + 1 for text in TEXTS[:20])
+    with pytest.raises(DataError, match=r"'test'.*validation"):
+        read_texts(tmp_path, **keys, eval_split="test")
+    with pytest.raises(DataError, match="no prepared TFDS dataset c4/en"):
+        read_texts(tmp_path, dataset_type="tfds")
+
+
+def test_a_tfds_shard_that_ends_early_is_named(tmp_path):
+    write_tfds(tmp_path / "1.0.0", "tfrecord", {"validation": [TEXTS]})
+    next(tmp_path.glob("*/*.tfrecord*")).write_bytes(support.tfrecord(TEXTS[:7]))
+    with pytest.raises(DataError, match="00001 is truncated: it ends after 7 records"):
+        read_texts(tmp_path / "1.0.0")
+
+
+def test_hugging_face_datasets_stream_and_resume(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = tmp_path / "books"
+    for name, texts in {"train-0": TEXTS[:9], "train-1": TEXTS[9:20], "validation": TEXTS[20:]}.items():
+        write_jsonl(folder / f"{name}.jsonl", texts)
+    assert read_texts(f"hf:{folder}") == TEXTS[20:]
+    keys = {"hf_path": "json", "hf_train_files": f"{folder}/train*", "hf_access_token": "secret"}
+    config = configure(dataset_type="hf", max_target_length=128, data_streams=2, **keys)
+    whole, _ = train(config)
+    assert len(support.pairs_in(whole)) == sum(len(text.encode()) + 1 for text in TEXTS[:20])
+    first, position = train(config, steps=3, hosts=2)
+    support.assert_same(first + train(config, position=position)[0], whole)
+    assert "secret" not in describe_data(config) + json.dumps(position)
+
+
+def test_the_built_in_corpus_is_large_and_holds_its_evaluation_out():
+    config = configure()
+    training, held_out = (sources.Selection(config, evaluation).open()[0][0] for evaluation in (False, True))
+    texts = [{r.content for b in range(s.blocks) for _, r in s.records(b)} for s in (training, held_out)]
+    assert sum(map(len, texts[0])) > 4_000_000
+    assert len(texts[1] - texts[0]) > 30
+    assert "built-in" in describe_data(config)
+
+
+GOOD = jsonl(TEXTS).encode()
+DAMAGE = {
+    "broken.jsonl": (GOOD + b'\n{"text": "a\n' + GOOD, "line 32: broken"),
+    "cut.jsonl": (GOOD[:-9], "line 30: broken or truncated"),
+    "latin.jsonl": (GOOD + '{"text": "é"}'.encode("latin-1"), "line 31: unknown encoding"),
+    "latin.txt": ("a\n\nb\n\né".encode("latin-1"), "line 5: unknown encoding"),
+    "binary.txt": (b"text\nand\0" + b"more" * 9, "line 2: a NUL byte"),
+    "column.jsonl": (b'{"body": "a", "id": 1}', r"line 1: there is no column 'text', only \['body', 'id'\]"),
+    "null.jsonl": (GOOD + b'{"text": null}', "line 31: expected text"),
+    "scalar.jsonl": (GOOD + b'"text"', "line 31: expected an object"),
+    "surrogate.jsonl": (GOOD + rb'{"text": "\ud83d"}', "line 31: .*surrogate"),
+    "large.jsonl": (b'{"tokens": [1]}\n{"tokens": [1, 300]}', r"line 2: token id 300 .*vocab_size=300.*301"),
+    "negative.jsonl": (b'{"tokens": [1, -1]}', "line 1: token id -1"),
+    "fraction.jsonl": (b'{"tokens": [1.5]}', "line 1: expected text or a list of token ids"),
+    "mixed.jsonl": (b'{"tokens":[1]}\n' * 14 + b'{"text": "a"}', "line 15: text among rows of token ids"),
+    "open.json": (json.dumps(ROWS, indent=1).encode()[:-1], "line 122: .*never ends"),
+    "broken.json": (b'[{"text": "a"},\n{"text": "b"\n"id": 2}]', "line 3: broken"),
+    "column.json": (b'[{"text": "a"},\n\n{"id": 2}]', "line 3: there is no column"),
+    "cut.jsonl.gz": (gzip.compress(GOOD)[:-20], "truncated"),
+    "cut.jsonl.zst": (zstandard.compress(GOOD)[:-20], "(?i)truncated"),
+    "blank.txt": (b"\n \n", "is empty"),
+    "nothing.json": (b"[]", "is empty"),
+    "not.parquet": (b"PAR1 cut short", "Cannot read"),
+    "not.array_record": (b"cut short", "Cannot read"),
+    "table.csv": (b"id,text\n1,a\n", "is a table"),
+}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("name", DAMAGE)
+def test_damage_is_named(tmp_path, name):
+    content, message = DAMAGE[name]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message) as caught:
+        train(configure(tmp_path / name, vocab_size=300, max_target_length=512))
+    assert name in str(caught.value)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_no_flipped_byte_or_cut_in_a_tfrecord_goes_unnoticed(tmp_path):
+    path, content = tmp_path / "a.tfrecord", support.tfrecord(support.numbered([40] * 10))
+    config = configure(path, max_target_length=128, data_streams=1)
+    flips = (content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :] for at in range(0, len(content), 13))
+    for damaged in *flips, content[:-2], content[:-30], content + b"\1":
+        path.write_bytes(damaged)
+        with pytest.raises(DataError, match=r"a\.tfrecord, the record at byte \d+: .*(checksum|truncated)"):
+            train(config)
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, "a.tfrecord"])
+def test_a_record_past_the_limit_is_refused(tmp_path, name, monkeypatch):
+    for module in text_files, record_files, sources:
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 300)
+    (tmp_path / name).write_bytes(LAYOUTS[name].encode() if name in LAYOUTS else support.tfrecord(TEXTS))
+    with pytest.raises(DataError, match="larger than the limit"):
+        read_texts(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("missing", "does not exist"),
+        ("*.txt", "no data files"),
+        ("", "no data files"),
+        ("a,0;b,1", "positive"),
+    ],
+)
+def test_a_path_without_data_is_refused(tmp_path, path, message):
+    with pytest.raises(DataError, match=message):
+        prepare_tokenizer(configure(tmp_path / path))

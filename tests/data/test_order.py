@@ -1,0 +1,180 @@
+import gzip
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from maxtrain.data import text_files
+from maxtrain.data.loader import TrainingData
+from maxtrain.errors import DataError
+from tests.data import support
+from tests.data.support import assert_same, configure, jsonl, numbered, pairs_in, pairs_of, train, write_jsonl
+
+DOCUMENTS = numbered(np.random.default_rng(0).integers(2, 20, 200))
+WRITERS = {
+    "a.jsonl": write_jsonl,
+    "a.jsonl.gz": lambda path, documents: path.write_bytes(gzip.compress(jsonl(documents).encode())),
+    "utf16.jsonl": lambda path, documents: path.write_text(jsonl(documents), "utf-16"),
+    "a.json": lambda path, documents: path.write_text(json.dumps([{"tokens": ids} for ids in documents])),
+    "a.tfrecord": lambda path, documents: path.write_bytes(support.tfrecord(documents)),
+    "a.array_record": support.write_array_record,
+    "a.parquet": support.write_parquet,
+}
+
+
+def targets_in(batches):
+    return [target for _, target in pairs_in(batches)]
+
+
+@pytest.mark.parametrize("files", [1, 3, 8])
+@pytest.mark.parametrize("streams", [0, 4])
+def test_four_hosts_see_each_document_once(tmp_path, files, streams):
+    documents = numbered([9] * 24)
+    for index in range(files):
+        write_jsonl(tmp_path / f"{index}.jsonl", documents[index::files])
+    batches, _ = train(configure(tmp_path, data_streams=streams), hosts=4)
+    assert sorted(pairs_in(batches)) == pairs_of(documents)
+    assert len(batches) == 6
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_resumes_exactly_on_other_hosts_and_across_epochs(tmp_path, name, shuffle):
+    WRITERS[name](tmp_path / name, DOCUMENTS)
+    config = configure(
+        tmp_path, num_epoch=2, enable_data_shuffling=shuffle, data_streams=2, max_target_length=64
+    )
+    whole, _ = train(config)
+    assert sorted(pairs_in(whole)) == sorted(pairs_of(DOCUMENTS) * 2)
+    assert len(whole) <= 2 * len(pairs_of(DOCUMENTS)) / 256 + 2
+    resumed, position = [], None
+    for hosts, steps in (4, 3), (1, 6), (2, None):
+        batches, position = train(config, hosts=hosts, steps=steps, position=position)
+        resumed += batches
+    assert_same(resumed, whole)
+
+
+def test_the_first_epoch_ignores_num_epoch_and_the_second_differs(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
+    one, three = (targets_in(train(configure(path, num_epoch=epochs))[0]) for epochs in (1, 3))
+    second = three[len(one) : 2 * len(one)]
+    assert three[: len(one)] == one
+    assert second != one and sorted(second) == sorted(one)
+    assert targets_in(train(configure(path, data_shuffle_seed=1))[0]) != one
+    assert targets_in(train(configure(path, enable_data_shuffling=False))[0]) == sorted(one)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_shuffle_reaches_far_beyond_its_window(tmp_path):
+    config = configure(write_jsonl(tmp_path / "a.jsonl", numbered([2] * 4000)), data_streams=1)
+    early = targets_in(train(config, steps=25)[0])
+    assert np.histogram(early, bins=4, range=(0, 8000))[0].min() > 50
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_resuming_does_not_reread_what_was_consumed(tmp_path, monkeypatch):
+    config = configure(write_jsonl(tmp_path / "a.jsonl", numbered([9] * 2000)), data_streams=1)
+    _, position = train(config, steps=400)
+    parsed, parse = [], text_files.JsonFile.parse
+    monkeypatch.setattr(text_files.JsonFile, "parse", lambda *args: parsed.append(1) or parse(*args))
+    train(config, steps=1, position=position)
+    assert len(parsed) < 150
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_run_goes_on_with_more_epochs_another_batch_size_and_a_moved_folder(tmp_path):
+    write_jsonl(tmp_path / "old" / "a.jsonl", DOCUMENTS)
+    first, position = train(configure(tmp_path / "old"))
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    config = configure(tmp_path / "new", num_epoch=2)
+    second, position = train(config, batch_size=6, hosts=3, steps=7, position=position)
+    third, _ = train(config, batch_size=10, hosts=2, position=position)
+    assert sorted(pairs_in(first)) == sorted(pairs_in(second + third)) == pairs_of(DOCUMENTS)
+    with pytest.raises(DataError, match="4 streams"):
+        train(config, batch_size=2, position=position)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"data_shuffle_seed": 1}, {"max_target_length": 16}, {"packing": False}, {"data_streams": 2}],
+    ids=str,
+)
+def test_a_position_is_refused_under_other_settings(tmp_path, change):
+    path = write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
+    _, position = train(configure(path), steps=2)
+    with pytest.raises(DataError, match=f"saved with {next(iter(change))}="):
+        train(configure(path, **change), position=position)
+
+
+@pytest.mark.parametrize("documents", [DOCUMENTS[::-1], DOCUMENTS[:100]], ids=["reordered", "halved"])
+def test_a_position_is_refused_on_other_data(tmp_path, documents):
+    config = configure(write_jsonl(tmp_path / "a.jsonl", DOCUMENTS))
+    _, position = train(config, steps=2)
+    write_jsonl(tmp_path / "a.jsonl", documents)
+    with pytest.raises(DataError, match="other data"):
+        train(config, position=position)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_run_stops_at_a_broken_line_and_resumes_once_it_is_mended(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text(jsonl(DOCUMENTS[:150]) + '{"tokens": [1,\n' + jsonl(DOCUMENTS[151:]))
+    config = configure(path, enable_data_shuffling=False, data_streams=1)
+    data = TrainingData(config, None, batch_size=4, rows=range(4))
+    before = [next(data) for _ in range(len(pairs_of(DOCUMENTS[:150])) // 32)]
+    for _ in range(2):
+        with pytest.raises(DataError, match=r"a\.jsonl, line 151"):
+            next(data)
+    data.close()
+    write_jsonl(path, DOCUMENTS)
+    assert_same(before + train(config, position=data.position())[0], train(config)[0])
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_position_of_version_1_still_means_the_same_place(tmp_path):
+    config = configure(write_jsonl(tmp_path / "a.jsonl", numbered([6] * 300)), data_streams=1)
+    stored = json.loads("""{
+        "version": 1, "count": 1, "batches": 41,
+        "settings": {"data_shuffle_seed": 0, "enable_data_shuffling": true, "max_target_length": 8,
+                     "packing": true},
+        "sources": [{"fingerprint": 3504525088, "weight": 1.0, "size": 13593}],
+        "streams": {"0": {"used": 3, "cursors": [
+            {"epoch": 0, "group": 3, "offsets": [1096, 1741, 3203, 8938], "earlier": 0,
+             "taken": 10, "total": 65}
+        ]}}
+    }""")
+    batches, _ = train(config, batch_size=1, steps=2, position=stored)
+    assert targets_in(batches) == [275, 276, *range(476, 481), *range(1244, 1249), *range(1238, 1242)]
+    with pytest.raises(DataError, match="version 2"):
+        train(config, position={**stored, "version": 2})
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+def test_a_mixture_keeps_its_weights_until_every_part_is_read(tmp_path, streams):
+    documents = numbered([9] * 43)
+    large, small = write_jsonl(tmp_path / "a.jsonl", documents[:40]), tmp_path / "b.parquet"
+    support.write_parquet(small, documents[40:])
+    config = configure(f"{large},1;{small},3", data_streams=streams)
+    whole, _ = train(config)
+    targets = np.array(targets_in(whole))
+    assert set(pairs_in(whole)) == set(pairs_of(documents))
+    assert (targets <= 360).sum() == 320
+    assert (targets <= 360).mean() == pytest.approx(0.25, abs=0.02)
+    first, position = train(config, steps=9, hosts=2)
+    assert_same(first + train(config, position=position)[0], whole)
+    assert pairs_in(support.evaluate(config)) == pairs_of(documents)
+
+
+def test_synthetic_data_is_full_seeded_and_the_same_on_any_hosts():
+    config = configure(dataset_type="synthetic", vocab_size=50, tokenizer_path="never/opened")
+    whole, position = train(config, steps=3)
+    assert_same(train(config, steps=3, hosts=4, position=position)[0], whole)
+    assert (whole[0]["segment_ids"] == 1).all() and whole[0]["targets"].max() < 50
+    assert pairs_in(train(configure(dataset_type="synthetic", data_shuffle_seed=1), steps=3)[0]) != pairs_in(
+        whole
+    )
+    assert pairs_in(support.evaluate(config, batch_size=3)) == pairs_in(
+        support.evaluate(config, batch_size=8)
+    )

@@ -1,0 +1,203 @@
+import base64
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import sentencepiece
+
+from maxtrain.data import builtin
+from maxtrain.data.loader import prepare_tokenizer
+from maxtrain.data.tokenizers import load_tokenizer, with_special_tokens
+from maxtrain.errors import DataError
+from tests.data.support import configure, pairs_in, train, write_jsonl
+
+TEXTS = [
+    "the cat sat",
+    "  two\n\n\tlines \r\n",
+    "naïve 日本語 🙂 12345",
+    "<s> is text </s>",
+    "it's THE end.  ",
+    "",
+]
+KINDS = ["trained", "unigram", "tiktoken", "bytes"]
+VOCABULARY = {"<unk>": 0, "<s>": 1, "</s>": 2, "<end>": 3, "a": 4, "b": 5}
+
+
+@pytest.fixture(scope="module")
+def prose():
+    return [record.content for record in builtin.corpus(held_out=True).records(0)]
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory, prose):
+    folder, model = tmp_path_factory.mktemp("tokenizers"), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter("\n".join(prose[:9]).splitlines()),
+        model_writer=model,
+        vocab_size=500,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    (folder / "unigram").write_bytes(model.getvalue())
+    tokens = [bytes([byte]) for byte in range(256)] + [b"th", b"he", b"the", b"at", b" c", b" cat", b"  "]
+    (folder / "tiktoken").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(t), i) for i, t in enumerate(tokens))
+    )
+    config = configure(write_jsonl(folder / "a.jsonl", prose), tokenizer_type="", vocab_size=700)
+    loaded = {kind: load_tokenizer(folder / kind) for kind in ("unigram", "tiktoken")}
+    return {"trained": prepare_tokenizer(config), "bytes": load_tokenizer("", "bytes"), **loaded}
+
+
+def write_hugging_face(folder, template, **companions):
+    def part(name):
+        return {"Sequence" if name == "A" else "SpecialToken": {"id": name, "type_id": 0}}
+
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    special = {text: VOCABULARY[text] for text in ("<s>", "</s>", "<end>")}
+    description = {
+        "version": "1.0",
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "added_tokens": [{"id": index, "content": text, **flags} for text, index in special.items()],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": VOCABULARY, "unk_token": "<unk>"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [part(name) for name in template],
+            "pair": [part("A"), {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {
+                text: {"id": text, "ids": [i], "tokens": [text]} for text, i in special.items()
+            },
+        },
+    }
+    for name, content in {"tokenizer": description, **companions}.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["trained", "tiktoken", "bytes"])
+def test_text_survives_encoding(tokenizers, kind):
+    tokenizer = tokenizers[kind]
+    for text in TEXTS:
+        ids = with_special_tokens(tokenizer, tokenizer.encode(text), True, True)
+        assert tokenizer.decode([*ids, tokenizer.vocab_size, 10**6]) == text
+
+
+def test_tiktoken_has_llama_3s_layout(tokenizers):
+    tokenizer = tokenizers["tiktoken"]
+    assert tokenizer.encode("the cat") == [258, 261]
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (263, 264, 263 + 256)
+    assert tokenizer.stop_ids == {264, 263 + 8, 263 + 9}
+
+
+@pytest.mark.parametrize("way", ["save", "export"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_written_tokenizer_loads_as_it_was(tokenizers, kind, way, tmp_path):
+    tokenizer = tokenizers[kind]
+    getattr(tokenizer, way)(tmp_path / "new")
+    loaded = load_tokenizer(str(tmp_path / "new"))
+    assert loaded.encode_batch(TEXTS) == tokenizer.encode_batch(TEXTS)
+    for name in "vocab_size", "bos_id", "eos_id", "adds_bos", "adds_eos", "special_tokens":
+        assert getattr(loaded, name) == getattr(tokenizer, name)
+
+
+def test_a_hugging_face_folder_brings_its_rules(tmp_path):
+    settings = {
+        "bos_token": {"content": "<s>"},
+        "eos_token": "<end>",
+        "pad_token": None,
+        "chat_template": "hi",
+    }
+    write_hugging_face(
+        tmp_path, ["<s>", "A"], tokenizer_config=settings, generation_config={"eos_token_id": [2]}
+    )
+    load_tokenizer(tmp_path / "tokenizer.json").save(tmp_path / "saved")
+    tokenizer = load_tokenizer(tmp_path / "saved")
+    assert tokenizer.encode("a b a b <end>") == [4, 5, 4, 5, 3]
+    assert (tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.chat_template) == (6, {2, 3}, "hi")
+    assert tokenizer.special_tokens == {"bos_token": "<s>", "eos_token": "<end>"}
+    assert with_special_tokens(tokenizer, [4], None, None) == [1, 4]
+    assert with_special_tokens(tokenizer, [4], False, True) == [4, 3]
+
+
+@pytest.mark.parametrize("bos", ["<s>", "</s>"])
+def test_n_tokens_become_n_plus_two(tmp_path, bos):
+    write_hugging_face(tmp_path, [bos, "A"], tokenizer_config={"bos_token": bos})
+    path = write_jsonl(tmp_path / "a.jsonl", ["a b", f"{bos} a b </s>", ""])
+    config = configure(path, tokenizer_type="", tokenizer_path=str(tmp_path), enable_data_shuffling=False)
+    first = VOCABULARY[bos]
+    assert pairs_in(train(config)[0]) == [(first, 4), (4, 5), (5, 2)] * 2 + [(first, 2)]
+
+
+@pytest.mark.parametrize("text", ["a", "\t", "".join(map(chr, range(0x4E00, 0x5E00))), "x" * 50_000], ids=len)
+def test_training_is_quiet_repeatable_and_takes_any_text(tmp_path, capfd, text):
+    config = configure(write_jsonl(tmp_path / "a.jsonl", [text]), tokenizer_type="", vocab_size=300)
+    for name in "one", "two":
+        (tokenizer := prepare_tokenizer(config)).save(tmp_path / name)
+    assert (tmp_path / "one/tokenizer.model").read_bytes() == (tmp_path / "two/tokenizer.model").read_bytes()
+    assert tokenizer.vocab_size <= 300 and tokenizer.decode(tokenizer.encode(text)) == text
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_tokenizer_larger_than_the_vocabulary_is_refused():
+    with pytest.raises(DataError, match="258 tokens but vocab_size is 256"):
+        prepare_tokenizer(configure(vocab_size=256))
+
+
+def test_token_rows_open_no_tokenizer(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [[1, 2]])
+    assert prepare_tokenizer(configure(path, tokenizer_type="", tokenizer_path="/missing")) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [
+        ("missing", "", "no such file"),
+        ("", "", "holds no tokenizer.json"),
+        ("pointer", "", "not a SentencePiece model"),
+        ("ranks", "sentencepiece", "of type tiktoken"),
+        ("ranks", "", "every byte"),
+    ],
+)
+def test_a_bad_tokenizer_is_named(tmp_path, name, kind, message):
+    (tmp_path / "pointer").write_text("version of a large file")
+    (tmp_path / "ranks").write_text("YQ== 0\n")
+    with pytest.raises(DataError, match=message):
+        load_tokenizer(tmp_path / name, kind)
+
+
+def test_importing_tokenizers_is_light():
+    code = "import sys, maxtrain.data.tokenizers; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"jax", "grain", "pyarrow", "tokenizers", "tensorflow_datasets"} & set(modules.split())
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_transformers_gives_the_same_ids_from_an_export(tokenizers, prose, kind, model_type, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = tokenizers[kind]
+    tokenizer.export(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    for text in TEXTS + (prose[:9] if kind != "unigram" else []):
+        ids = with_special_tokens(tokenizer, tokenizer.encode(text), None, None)
+        assert theirs(text).input_ids == ids
+        assert theirs.decode(ids, skip_special_tokens=True) == tokenizer.decode(ids)
+
+
+@pytest.mark.torch
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_hub_tokenizer_agrees_with_transformers(name, prose):
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    ours, theirs = load_tokenizer(name), AutoTokenizer.from_pretrained(name)
+    assert (ours.eos_id, ours.chat_template) == (theirs.eos_token_id, theirs.chat_template)
+    for text in TEXTS:
+        assert with_special_tokens(ours, ours.encode(text), None, None) == theirs(text).input_ids
+    # AutoTokenizer drops this tokenizer.json's rule for digits, which shows after runs of spaces.
+    assert ours.encode_batch(prose) == PreTrainedTokenizerFast.from_pretrained(name)(prose).input_ids
