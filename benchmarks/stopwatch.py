@@ -1,4 +1,7 @@
-"""Time any trainer from the outside, by when its step lines arrive, so that one clock serves all."""
+"""Time any trainer from the outside, by when its step lines arrive, so that one clock serves all.
+
+Linux only.
+"""
 
 import contextlib
 import dataclasses
@@ -17,6 +20,7 @@ import psutil
 
 STEP_LINE = "completed step:"
 WARMUP_GAPS = 1  # The first step compiles; the one after it still fills the allocator.
+FEWEST_GAPS = 2  # After warm-up, so that one disturbed step does not set the figure.
 POLL_SECONDS = 0.2
 
 
@@ -30,8 +34,8 @@ class Budget:
     memory_gb: float = psutil.virtual_memory().total / 2e9
 
     def spent(self, arrivals: Sequence[float]) -> bool:
-        """Whether the steps so far are enough: one past the warm-up, and the time used up."""
-        return len(arrivals) > WARMUP_GAPS + 1 and arrivals[-1] - arrivals[0] >= self.timing_seconds
+        """Whether the steps so far are enough, and their time is used up."""
+        return len(arrivals) > WARMUP_GAPS + FEWEST_GAPS and arrivals[-1] - arrivals[0] >= self.timing_seconds
 
     def overrun(self, arrivals: Sequence[float], now: float, resident_gb: float) -> str:
         """The limit that the run has passed, in words, or nothing."""
@@ -48,7 +52,7 @@ class Budget:
 class Timing:
     arrivals: list[float]  # Seconds from the start of the process to each step line.
     peak_gb: float  # Resident, on the host.
-    contention: float  # The share of the machine's CPU time that went to other processes meanwhile.
+    contention: float  # The share of the machine's CPU time that other processes took during the steps.
     problem: str  # Why there is no step time, if there is none.
     failed: bool
     output: str
@@ -64,12 +68,13 @@ class Timing:
 
     @property
     def step_seconds(self) -> float | None:
-        return None if self.problem else statistics.median(self.gaps)
+        # The lower median, because a disturbance only ever adds time.
+        return None if self.problem else statistics.median_low(self.gaps)
 
 
 def time_steps(command: Sequence[str], env: Mapping[str, str], budget: Budget) -> Timing:
     """Run `command` until it ends or the budget does."""
-    start, busy_before = time.perf_counter(), _busy_seconds()
+    start = time.perf_counter()
     process = subprocess.Popen(
         command,
         env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
@@ -79,9 +84,11 @@ def time_steps(command: Sequence[str], env: Mapping[str, str], budget: Budget) -
         errors="replace",
         process_group=0,
     )
+    watched = psutil.Process(process.pid)
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     threading.Thread(target=_forward, args=(process.stdout, lines), daemon=True).start()
     arrivals: list[float] = []
+    elsewhere: list[float] = []
     output: list[str] = []
     problem, ended = "", False
     try:
@@ -92,7 +99,8 @@ def time_steps(command: Sequence[str], env: Mapping[str, str], budget: Budget) -
                 output.append(line or "")
                 if STEP_LINE in output[-1]:
                     arrivals.append(time.perf_counter() - start)
-            resident_gb = psutil.Process(process.pid).memory_info().rss / 1e9
+                    elsewhere.append(_cpu_seconds_elsewhere(watched))
+            resident_gb = watched.memory_info().rss / 1e9
             problem = budget.overrun(arrivals, time.perf_counter() - start, resident_gb)
     finally:
         if not ended:
@@ -105,15 +113,16 @@ def time_steps(command: Sequence[str], env: Mapping[str, str], budget: Budget) -
         problem = f"failed with status {process.returncode}"
     elif ended and len(arrivals) < WARMUP_GAPS + 2:
         problem = "too few steps to time"
-    peak_gb = usage.ru_maxrss * (1 if psutil.MACOS else 1024) / 1e9
-    others = _busy_seconds() - busy_before - usage.ru_utime - usage.ru_stime
-    contention = max(0.0, others / (time.perf_counter() - start) / psutil.cpu_count())
+    peak_gb = usage.ru_maxrss * 1024 / 1e9
+    contention = 0.0
+    if len(arrivals) > 1:
+        contention = (elsewhere[-1] - elsewhere[0]) / (arrivals[-1] - arrivals[0]) / psutil.cpu_count()
     return Timing(arrivals, peak_gb, contention, problem, failed, "".join(output))
 
 
-def _busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system
+def _cpu_seconds_elsewhere(process: psutil.Process) -> float:
+    machine, own = psutil.cpu_times(), process.cpu_times()
+    return machine.user + machine.nice + machine.system - own.user - own.system
 
 
 def _forward(stream: IO[str], lines: queue.SimpleQueue[str | None]) -> None:

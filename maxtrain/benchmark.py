@@ -9,10 +9,11 @@ Exits non-zero if a run crashed, or a guarded metric regressed or is missing.
 
 import argparse
 import datetime
-import sys
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from maxtrain import cli
 from maxtrain.benchmarking import baselines, cases, results
 from maxtrain.benchmarking.runner import Runner
 from maxtrain.errors import ConfigError, MaxtrainError
@@ -35,6 +36,9 @@ def benchmark(
             print(f"Running {case.name}: {case.config.steps} steps", flush=True)
             runner.run(case, record)
         exit_status = 1 if results.failures(runner.results) else 0
+    except KeyboardInterrupt:
+        exit_status = 128 + signal.SIGINT
+        raise
     finally:
         runner.finish(exit_status)
     return runner.results
@@ -101,10 +105,7 @@ def _compare(options: argparse.Namespace) -> results.Results:
 
 
 def run() -> None:
-    try:
-        main(sys.argv)
-    except MaxtrainError as error:
-        sys.exit(str(error))
+    cli.run(main, _parser().format_help())
 
 
 if __name__ == "__main__":

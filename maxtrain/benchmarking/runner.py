@@ -14,7 +14,6 @@ from maxtrain import pyconfig
 from maxtrain.benchmarking import baselines, machine, results
 from maxtrain.benchmarking.cases import Case
 from maxtrain.benchmarking.results import Result
-from maxtrain.errors import MaxtrainError
 
 WHOLE_RUN_METRICS = ("parameters", "compile_seconds", "temp_bytes")
 
@@ -111,11 +110,8 @@ def _train(case: Case, folder: Path, timeout: float | None) -> tuple[int, str]:
 
 
 def _write(path: Path, data: object) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(data, indent=2) + "\n")
-    except OSError as error:
-        raise MaxtrainError(f"Cannot write {path}: {error.strerror}.") from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(data, indent=2) + "\n")
 
 
 def _now() -> str:

@@ -200,7 +200,8 @@ def _encode(
         encoded = iter(tokenizer.encode_batch([text for _, text in chunk if isinstance(text, str)]))
         for place, document in chunk:
             if isinstance(document, str):
-                document = np.array(with_special_tokens(tokenizer, next(encoded), add_bos, add_eos), np.int32)
+                ids = with_special_tokens(tokenizer, next(encoded), add_bos, add_eos)
+                document = np.fromiter(ids, np.int32, len(ids))
             yield place, document
 
 
@@ -214,7 +215,7 @@ def _chunks(documents: _Documents) -> Iterator[list[tuple[Any, Any]]]:
             if size >= _ENCODE_CHARACTERS:
                 yield chunk
                 chunk, size = [], 0
-    except DataError:
+    except Exception:
         yield chunk
         raise
     yield chunk

@@ -6,7 +6,9 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
+import google_crc32c
 from etils import epath
+from google.protobuf.message import DecodeError
 
 from maxtrain.data.shards import (
     BLOCK_BYTES,
@@ -60,12 +62,15 @@ class ParquetFile(File):
 class _Examples(File):
     """A file of serialized `tf.train.Example`s."""
 
-    def parse(self, content: bytes) -> dict[str, Any]:
-        from google.protobuf.message import DecodeError
+    def __init__(self, path: epath.Path) -> None:
         from tensorflow_datasets.proto import tf_example_pb2
 
+        super().__init__(path)
+        self._decode = tf_example_pb2.Example.FromString
+
+    def parse(self, content: bytes) -> dict[str, Any]:
         try:
-            features = tf_example_pb2.Example.FromString(content).features.feature
+            features = self._decode(content).features.feature
         except DecodeError:
             raise ValueError("the record is not a tf.train.Example") from None
         row = {}
@@ -107,8 +112,6 @@ class TFRecordFile(_Examples):
 
 
 def _checksum(data: bytes) -> bytes:
-    import google_crc32c
-
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 

@@ -84,12 +84,11 @@ def reading(name: object) -> Iterator[None]:
     """Names the culprit in whatever a file system, decompressor or format library raises."""
     try:
         yield
-    except DataError:
-        raise
-    except EOFError as error:
-        raise DataError(f"{name} is truncated: {error}") from error
     except Exception as error:
-        raise DataError(f"Cannot read {name}: {error}") from error
+        if isinstance(error, DataError):
+            raise
+        problem = f"{name} is truncated" if isinstance(error, EOFError) else f"Cannot read {name}"
+        raise DataError(f"{problem}: {error}") from error
 
 
 def size_of(value: Any) -> int:

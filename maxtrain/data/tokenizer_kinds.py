@@ -202,7 +202,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.chat_template = template
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [list(encoding.ids) for encoding in self._encode(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids)

@@ -105,7 +105,7 @@ def _train(step: TrainStep, folder: RunFolder, start: StartingPoint) -> dict[str
             loss,
         )
         del state  # the loop donates it
-        with allocator.reusing_memory(step.blueprint.run.chip):
+        with allocator.reusing_memory(temp_bytes if step.blueprint.run.chip.platform == "cpu" else 0):
             loop.run()
 
     device = mesh.devices.flat[0]
