@@ -33,25 +33,38 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
     def guarded(argv: list[str]) -> None:
         absl_logging.set_verbosity(absl_logging.WARNING)  # Orbax and Grain say a lot at INFO
         absl_logging.get_absl_handler().setFormatter(logging.Formatter("%(message)s"))
-        try:
-            main(argv)
-        except (Interrupted, KeyboardInterrupt) as stop:
-            print(str(stop) or "Interrupted.", file=sys.stderr)
-            sys.exit(128 + getattr(stop, "signal", 2))
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-            sys.exit(141)
-        except (MaxtrainError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(1)
+        status = _status_of(main, argv)
+        if status:
+            process.exit_soon(status)
+            sys.exit(status)
 
     app.run(guarded, flags_parser=parse)
 
 
+def _status_of(main: Callable[[list[str]], None], argv: list[str]) -> int:
+    try:
+        main(argv)
+    except (Interrupted, KeyboardInterrupt) as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        return 128 + getattr(stop, "signal", 2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        return 141
+    except (MaxtrainError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except Exception:
+        process.exit_soon(1)
+        raise
+    return 0
+
+
 def configure(argv: list[str]) -> FrozenConfigDict:
     """Checks the config, and then sets this process up for it."""
-    config = pyconfig.initialize(argv)
+    config, notices = pyconfig.resolve(argv)
     process.start(config)
+    for notice in notices if process.is_leader() else ():
+        absl_logging.warning("%s", notice)
     return config
 
 

@@ -1,0 +1,120 @@
+"""This process's place in a job, read from its launcher's variables. Reading contacts nothing."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maxtrain.errors import ConfigError
+
+Variables = Mapping[str, str]
+_DEFAULT_PORT = 29500
+
+
+class _Launcher(NamedTuple):
+    """The names of its variables."""
+
+    count: str
+    rank: str
+    local_count: str = ""
+    local_rank: str = ""
+
+
+_OPEN_MPI = _Launcher(*(f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")))
+_SLURM = _Launcher("SLURM_NTASKS", "SLURM_PROCID", "", "SLURM_LOCALID")
+_TORCHRUN = _Launcher("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
+_BY_HAND = _Launcher("NNODES", "NODE_RANK")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is None is left to JAX's own detection."""
+
+    processes: int | None = None
+    rank: int | None = None
+    coordinator: str | None = None
+    detection: str | None = None
+    gpus: tuple[int, ...] = ()  # this process's share of its node's; empty is all
+
+
+def find_job(env: Variables, accelerators: Sequence[str] = ()) -> Job | None:
+    """None for a process on its own. A job that is only partly described is refused."""
+    env = {name: value.strip() for name, value in env.items() if value.strip()}
+    if "SLURM_STEP_NUM_TASKS" in env:  # a step may use a part of the allocation
+        env[_SLURM.count] = env["SLURM_STEP_NUM_TASKS"]
+    launchers = [_BY_HAND]
+    if _OPEN_MPI.count in env:  # mpirun inside an allocation passes Slurm's variables on
+        launchers.insert(0, _OPEN_MPI)
+    elif _TORCHRUN.count in env and _TORCHRUN.rank in env:
+        launchers.append(_TORCHRUN)
+    elif "SLURM_STEP_NODELIST" in env:  # srun sets it, and a batch script does not have it
+        launchers.insert(0, _SLURM)
+    launcher = max(launchers, key=lambda launcher: _number(env, launcher.count, 1))
+    count = _number(env, launcher.count, 1)
+    if count > 1 and launcher.rank not in env:
+        raise ConfigError(f"{launcher.count}={count}, but {launcher.rank} is not set. Number them from 0.")
+    rank = _number(env, launcher.rank, 0)
+    if rank >= count:
+        found = f"it is {count}" if launcher.count in env else "it is not set"
+        raise ConfigError(f"{launcher.rank}={rank} must be below {launcher.count}, and {found}.")
+    if count == 1:
+        if "tpu" in accelerators and _may_be_a_pod(env):
+            return Job()
+        nodes = _number(env, "SLURM_JOB_NUM_NODES", _number(env, "SLURM_NNODES", 1))
+        if nodes > 1 and launcher.count not in env:
+            raise ConfigError(
+                f"Slurm gave this job {nodes} nodes, but srun did not start this process. "
+                "Put srun before the command, or set NNODES=1 to use this node alone."
+            )
+        return None
+
+    neighbours = _number(env, launcher.local_count, 1)
+    if launcher is _SLURM:
+        neighbours = -(-count // max(1, _number(env, "SLURM_STEP_NUM_NODES", count)))
+    gpus = _share_of_gpus(env, accelerators, neighbours, _number(env, launcher.local_rank, 0))
+    if coordinator := _named_coordinator(env):
+        return Job(count, rank, coordinator, "deactivate", gpus)
+    if launcher is _SLURM or (launcher is _OPEN_MPI and "OMPI_MCA_orte_hnp_uri" in env):  # gone in Open MPI 5
+        return Job(count, rank, None, "slurm" if launcher is _SLURM else "ompi", gpus)
+    raise ConfigError(
+        f"{launcher.count}={count}, but no coordinator is named. Set JAX_COORDINATOR_IP and "
+        "JAX_COORDINATOR_PORT, or MASTER_ADDR and MASTER_PORT, to the first node's address and a free port."
+    )
+
+
+def _number(env: Variables, name: str, default: int) -> int:
+    if name in env and not env[name].isdecimal():
+        raise ConfigError(f"{name}={env[name]} must be a whole number.")
+    return int(env.get(name, default))
+
+
+def _named_coordinator(env: Variables) -> str | None:
+    if address := env.get("JAX_COORDINATOR_ADDRESS"):
+        if not re.fullmatch(r".+:\d+", address):
+            raise ConfigError(f"JAX_COORDINATOR_ADDRESS={address} must be host:port.")
+        return address
+    for host, port in (("JAX_COORDINATOR_IP", "JAX_COORDINATOR_PORT"), ("MASTER_ADDR", "MASTER_PORT")):
+        if name := env.get(host, "").strip("[]"):
+            if not 0 < (number := _number(env, port, _DEFAULT_PORT)) < 2**16:
+                raise ConfigError(f"{port}={number} must be from 1 to 65535.")
+            return f"[{name}]:{number}" if ":" in name else f"{name}:{number}"
+    return None
+
+
+def _may_be_a_pod(env: Variables) -> bool:
+    """Kubernetes lists a slice's workers. A bare TPU VM knows them only through its metadata server."""
+    workers = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
+    if workers:
+        return "," in workers or _number(env, "MEGASCALE_NUM_SLICES", 1) > 1
+    return "TPU_SKIP_MDS_QUERY" not in env
+
+
+def _share_of_gpus(env: Variables, accelerators: Sequence[str], ways: int, place: int) -> tuple[int, ...]:
+    """JAX alone would give each task one GPU, even a task that has its node to itself."""
+    count = sum(kind != "tpu" for kind in accelerators)
+    for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        if name in env:
+            count = min(count, len(env[name].split(",")))
+    if ways <= 1 or count < ways or "SLURM_GPUS_PER_TASK" in env:  # the launcher has shared them out
+        return ()
+    return tuple(range(place * (count // ways), (place + 1) * (count // ways)))

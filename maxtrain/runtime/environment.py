@@ -1,0 +1,84 @@
+"""The environment that JAX starts in: the config's `env` beats the shell, which beats our defaults."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from maxtrain.runtime.secrets import is_secret
+
+# By kind of machine; `kinds_of` says which apply. A JAX_* variable also reaches a JAX that is imported already.
+DEFAULTS: dict[str, list[tuple[str, str]]] = {
+    "cpu": [],
+    "virtual": [
+        # Many devices share a few cores, so one may reach a collective long after XLA's 40 s.
+        ("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=3600"),
+        ("XLA_FLAGS", "--xla_cpu_collective_call_warn_stuck_timeout_seconds=600"),
+    ],
+    "gpu": [
+        # JAX takes only 75% of the memory. The rest is for NCCL and the driver.
+        ("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92"),
+        # Overlap FSDP's gathers and scatters with the matmuls.
+        ("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=true"),
+        # One process may still be autotuning when the others reach the first collective.
+        ("XLA_FLAGS", "--xla_gpu_first_collective_call_terminate_timeout_seconds=1800"),
+        ("XLA_FLAGS", "--xla_gpu_first_collective_call_warn_stuck_timeout_seconds=300"),
+    ],
+    # MI300X: keep the kernels' scratch memory, and do not allocate it for every launch.
+    "gfx942": [("HSA_NO_SCRATCH_RECLAIM", "1")],
+    # MI355X: its users report that RCCL needs WarpSpeed off.
+    "gfx950": [("RCCL_WARP_SPEED_AUTO", "0")],
+    # JAX would turn on libtpu's uptime reports.
+    "tpu": [("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")],
+}
+
+_FLAG_LISTS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_FLAG = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_AUTOTUNE = "--xla_gpu_autotune_level"
+CONFIG, SHELL, DEFAULT, RAISED = "config", "shell", "default", "raised from the shell's 0"
+
+
+class Setting(NamedTuple):
+    variable: str
+    value: str  # in a list of flags, one flag
+    source: str
+
+
+def kinds_of(accelerators: Collection[str], cpu_devices: int) -> set[str]:
+    if not accelerators:
+        return {"cpu", "virtual"} if cpu_devices > 1 else {"cpu"}
+    return {*accelerators} if "tpu" in accelerators else {*accelerators, "gpu"}
+
+
+def resolve(env: Mapping[str, str], shell: Mapping[str, str], kinds: Collection[str]) -> list[Setting]:
+    """Who wins each flag, and each variable that the config or our defaults name."""
+    defaults = [pair for kind in DEFAULTS if kind in kinds for pair in DEFAULTS[kind]]
+    if "XLA_CLIENT_MEM_FRACTION" in {*env, *shell}:  # the newer name, and JAX refuses the two together
+        defaults = [pair for pair in defaults if pair[0] != "XLA_PYTHON_CLIENT_MEM_FRACTION"]
+    named = {*_FLAG_LISTS, *dict(defaults)}
+    inherited = [(variable, text) for variable, text in shell.items() if variable in named]
+    winners: dict[tuple[str, str], Setting] = {}
+    for source, pairs in ((DEFAULT, defaults), (SHELL, inherited), (CONFIG, list(env.items()))):
+        for variable, text in pairs:
+            if variable in _FLAG_LISTS:
+                for flag in _FLAG.findall(text):
+                    winners[variable, flag.partition("=")[0]] = Setting(variable, flag, source)
+            else:
+                winners[variable, ""] = Setting(variable, text, source)
+    # Some images turn autotuning off, and fp8 experts then give NaN.
+    if "gpu" in kinds and winners.get(("XLA_FLAGS", _AUTOTUNE)) == ("XLA_FLAGS", f"{_AUTOTUNE}=0", SHELL):
+        winners["XLA_FLAGS", _AUTOTUNE] = Setting("XLA_FLAGS", f"{_AUTOTUNE}=4", RAISED)
+    return list(winners.values())
+
+
+def variables(settings: list[Setting]) -> dict[str, str]:
+    return {name: " ".join(s.value for s in settings if s.variable == name) for name, _, _ in settings}
+
+
+def describe(settings: list[Setting]) -> str:
+    def show(setting: Setting) -> str:
+        if setting.variable in _FLAG_LISTS:
+            return setting.value
+        return f"{setting.variable}={'<hidden>' if is_secret(*setting[:2]) else setting.value}"
+
+    shown = {by: [show(s) for s in settings if s.source == by] for by in (CONFIG, SHELL, RAISED, DEFAULT)}
+    return "; ".join(f"{' '.join(texts)} ({source})" for source, texts in shown.items() if texts)
