@@ -1,12 +1,16 @@
 """Grouped-query self-attention."""
 
+from collections.abc import Sequence
+
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtrain.kernels.attention import AttentionRequest
+from maxtrain.kernels.decode_attention import Stored, decode_attention
 from maxtrain.kernels.sharded_attention import attend
 from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.kv_cache import KVCache
 from maxtrain.layers.linear import Linear, constant
 from maxtrain.layers.norm import RMSNorm, normalize
 from maxtrain.layers.rope import rotate
@@ -46,7 +50,16 @@ class BaseAttention(nnx.Module):
         request = request_for(self.spec, run, segments is not None)
         sinks = None if self.sinks is None else self.sinks[...]
         context = attend(run.mesh, run.attention, request, q, k, v, segments, sinks)
-        context = run.constrain(context.reshape(*context.shape[:2], -1), "heads")
+        return self.project(context)
+
+    def recall(self, queries: Sequence[Array], keys: Sequence[Stored], values: Stored, held: Array) -> Array:
+        """The context of one token per slot, from the cache."""
+        request = request_for(self.spec, self.run, segments=False)
+        sinks = None if self.sinks is None else self.sinks[...]
+        return decode_attention(request, [q[:, 0] for q in queries], keys, values, held, sinks)[:, None]
+
+    def project(self, context: Array) -> Hidden:
+        context = self.run.constrain(context.reshape(*context.shape[:2], -1), "heads")
         return checkpoint_name(self.out(context), "out_proj")
 
 
@@ -63,7 +76,7 @@ class Attention(BaseAttention):
         self.query_norm = RMSNorm(spec.head_dim, spec.qk_norm, run) if spec.qk_norm else None
         self.key_norm = RMSNorm(spec.head_dim, spec.qk_norm, run) if spec.qk_norm else None
 
-    def __call__(self, x: Hidden, tokens: Tokens) -> Hidden:
+    def __call__(self, x: Hidden, tokens: Tokens, cache: KVCache | None = None) -> Hidden:
         spec = self.spec
         q = split_heads(checkpoint_name(self.query(x), "qkv_proj"), spec.query_heads)
         k = split_heads(checkpoint_name(self.key(x), "qkv_proj"), spec.kv_heads)
@@ -77,4 +90,8 @@ class Attention(BaseAttention):
         if spec.value_norm:
             v = normalize(v, spec.value_norm).astype(v.dtype)
         q, k = rotate(q, tokens.positions, spec.rope), rotate(k, tokens.positions, spec.rope)
+        if cache:
+            cache.write(tokens, k, v)
+            if x.shape[1] == 1:
+                return self.project(self.recall([q], cache.parts[:1], cache.parts[1], cache.held(tokens)))
         return self.attend(q, k, v, tokens)

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from maxtrain.layers.attention import Attention
 from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.kv_cache import KVCache
 from maxtrain.layers.latent_attention import LatentAttention
 from maxtrain.layers.linear import Buffer
 from maxtrain.layers.mlp import Mlp
@@ -48,9 +49,11 @@ class Block(nnx.Module):
         self.post_mlp_norm = norm(spec.post_norms)
         self.output_scale = Buffer(jnp.ones(1, run.weight_dtype), axes=(None,)) if spec.output_scale else None
 
-    def __call__(self, x: Hidden, tokens: Tokens) -> tuple[Hidden, MoeStats | None]:
+    def __call__(
+        self, x: Hidden, tokens: Tokens, cache: KVCache | None = None
+    ) -> tuple[Hidden, MoeStats | None]:
         rate, key = self.run.dropout_rate, tokens.dropout_key
-        y = self.attention(self.attention_norm(x), tokens)
+        y = self.attention(self.attention_norm(x), tokens, cache)
         x = x + dropout(_through(self.post_attention_norm, y), rate, key, 0)
         y, stats = self._feed_forward(x, tokens)
         x = x + dropout(_through(self.post_mlp_norm, y), rate, key, 1)

@@ -2,10 +2,12 @@
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtrain.layers.attention import BaseAttention, split_heads
 from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.kv_cache import KVCache
 from maxtrain.layers.linear import Linear
 from maxtrain.layers.norm import RMSNorm
 from maxtrain.layers.rope import rotate
@@ -27,7 +29,7 @@ class LatentAttention(BaseAttention):
         per_head = spec.head_dim - latent.rope_dim + latent.value_dim
         self.kv_up = Linear((latent.kv_rank, heads * per_head), ("embed", "heads"), run, rngs)
 
-    def __call__(self, x: Hidden, tokens: Tokens) -> Hidden:
+    def __call__(self, x: Hidden, tokens: Tokens, cache: KVCache | None = None) -> Hidden:
         spec, heads = self.spec, self.spec.query_heads
         unrotated = spec.head_dim - self.latent.rope_dim
 
@@ -40,9 +42,25 @@ class LatentAttention(BaseAttention):
             checkpoint_name(self.kv_down(x), "qkv_proj"), [self.latent.kv_rank], axis=-1
         )
         latent, k_rope = self.kv_norm(latent), rotate(k_rope[:, :, None], tokens.positions, spec.rope)
+        if cache:
+            cache.write(tokens, latent[:, :, None], k_rope)
+            if x.shape[1] == 1:
+                return self._from_latents(q, q_rope, cache, tokens)
 
         k, v = jnp.split(
             split_heads(checkpoint_name(self.kv_up(latent), "qkv_proj"), heads), [unrotated], axis=-1
         )
         k = jnp.concatenate([k, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
         return self.attend(jnp.concatenate([q, q_rope], axis=-1), k, v, tokens)
+
+    def _from_latents(self, q: Array, q_rope: Array, cache: KVCache, tokens: Tokens) -> Hidden:
+        """Applies `kv_up` to the one query and its context, instead of to every cached token."""
+
+        def per_head(subscripts: str, x: Array, kernel: Array) -> Array:
+            return jnp.einsum(subscripts, x, kernel.astype(x.dtype))
+
+        up = split_heads(self.kv_up.kernel[...], self.spec.query_heads)
+        to_keys, to_values = jnp.split(up, [q.shape[-1]], axis=-1)
+        q = per_head("blhd,rhd->blhr", q, to_keys)
+        context = self.recall([q, q_rope], cache.parts, cache.parts[0], cache.held(tokens))
+        return self.project(per_head("blhr,rhd->blhd", context, to_values))

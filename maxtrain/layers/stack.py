@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from maxtrain.layers.block import Block
 from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.kv_cache import KVCache
 from maxtrain.layers.layout import Layout, find_cycle, stack_name
 from maxtrain.layers.moe import MoeStats
 from maxtrain.layers.specs import BlockSpec
@@ -28,6 +29,13 @@ SAVED: dict[str, tuple[str, ...]] = {
 }
 
 
+@jax.jit
+def _remembering(
+    block: Block, x: Hidden, tokens: Tokens, cache: KVCache
+) -> tuple[Hidden, MoeStats | None, KVCache]:
+    return *block(x, tokens, cache), cache
+
+
 class Stack(nnx.Module):
     """Its attributes are named as `layout.py` says: "3" is a block, and "0:8:2" is four, stacked."""
 
@@ -45,12 +53,22 @@ class Stack(nnx.Module):
             stacked = jax.vmap(block, in_axes=(None, 0))(specs[layers.start], jnp.array(layers))
             setattr(self, stack_name(layers), stacked)
 
-    def __call__(self, x: Hidden, tokens: Tokens) -> tuple[Hidden, MoeStats | None]:
+    def __call__(
+        self, x: Hidden, tokens: Tokens, caches: list[KVCache] | None = None
+    ) -> tuple[Hidden, MoeStats | None]:
+        """Each of `caches` is replaced by one that holds these tokens too."""
         layout, stats = self.layout, []
+        assert not (caches and layout.stacks), (
+            "a scan would copy each layer's cache and weights at every step"
+        )
 
         def singles(x: Hidden, layers: range) -> Hidden:
             for layer in layers:
-                x, layer_stats = self._run(getattr(self, str(layer)), x, tokens, layer, scanned=False)
+                block = getattr(self, str(layer))
+                if caches:
+                    x, layer_stats, caches[layer] = _remembering(block, x, tokens, caches[layer])
+                else:
+                    x, layer_stats = self._run(block, x, tokens, layer, scanned=False)
                 stats.append(jax.tree.map(lambda value: value[None], layer_stats))
             return x
 

@@ -10,6 +10,7 @@ from maxtrain.kernels.attention import cap, first_visible
 from maxtrain.kernels.matmul import dot_general_for
 from maxtrain.layers.block import dropout
 from maxtrain.layers.execution import Execution, Hidden, Tokens
+from maxtrain.layers.kv_cache import KVCache
 from maxtrain.layers.linear import normal
 from maxtrain.layers.moe import MoeStats
 from maxtrain.layers.norm import RMSNorm
@@ -51,14 +52,16 @@ class Transformer(nnx.Module):
         hidden, _ = self.hidden(tokens, Tokens(positions, segment_ids, real, dropout_key))
         return self.logits(hidden)
 
-    def hidden(self, ids: Ids, tokens: Tokens) -> tuple[Hidden, MoeStats | None]:
+    def hidden(
+        self, ids: Ids, tokens: Tokens, caches: list[KVCache] | None = None
+    ) -> tuple[Hidden, MoeStats | None]:
         """Everything before the output head."""
         x = jnp.take(self.embedding[...], ids, axis=0)
         if self.spec.embedding_scale:
             x = x.astype(jnp.float32) * self.spec.embedding_scale
         x = self.run.constrain(x.astype(self.run.dtype))
         x = dropout(x, self.run.dropout_rate, tokens.dropout_key, site=len(self.spec.layers))
-        x, stats = self.layers(x, tokens)
+        x, stats = self.layers(x, tokens, caches)
         return self.final_norm(x), stats
 
     def head_kernel(self) -> Float[Array, "width vocab"]:
