@@ -14,7 +14,7 @@ class Stored(NamedTuple):
     """Keys or values. On CPU bfloat16 is held as uint16, or XLA would convert all of it to change a row."""
 
     values: Num[Array, "slots kv_heads rows dim"]
-    scale: Float[Array, "slots #kv_heads rows"] | None = None  # of 8-bit values
+    scale: Float[Array, "slots heads_or_one rows"] | None = None  # of 8-bit values
 
 
 def decode_attention(

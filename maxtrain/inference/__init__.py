@@ -1,0 +1,1 @@
+"""Decoding: the engine, sampling, text, and their benchmarks."""
