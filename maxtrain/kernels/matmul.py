@@ -13,23 +13,31 @@ from maxtrain.runtime.chip import Chip
 
 def product(chip: Chip, lhs: Array, rhs: Array, dimensions: Dimensions) -> Array:
     """`lax.dot_general` with a 32-bit result, which on CPU is also three times as fast as a bf16 one."""
-    if chip.platform == "cpu" and lhs.dtype == jnp.bfloat16:
-        if chip.native_bf16:
-            lhs, dimensions = _summed_axes_last(lhs, dimensions)
-        else:
-            # The products are the same, and XLA's float32 kernel beats its emulated bf16 one.
-            lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
-    return lax.dot_general(lhs, rhs, dimensions, preferred_element_type=accumulator(lhs))
+    if chip.platform != "cpu":
+        return lax.dot_general(lhs, rhs, dimensions, preferred_element_type=accumulator(lhs))
+    lhs, dimensions = _summed_axes_last(chip, lhs, dimensions)
+    if lhs.dtype == jnp.bfloat16 and not chip.native_bf16:
+        # The products are the same, and XLA's float32 kernel beats its emulated bf16 one.
+        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+    result = lax.dot_general(lhs, rhs, dimensions, preferred_element_type=accumulator(lhs))
+    # If the result is transposed, XLA swaps the operands, and may then have no bf16 kernel at all.
+    return lax.optimization_barrier(result)
 
 
-def _summed_axes_last(lhs: Array, dimensions: Dimensions) -> tuple[Array, Dimensions]:
-    """XLA's bf16 kernel takes no transposed left operand. The barrier keeps XLA from folding ours in."""
+def settled(chip: Chip, x: Array) -> Array:
+    """Has `x` written out in row-major order. Left alone, XLA on CPU turns a transposition into a
+    change of layout, and then every operation nearby reads memory with a stride."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape) if chip.platform == "cpu" else x
+
+
+def _summed_axes_last(chip: Chip, lhs: Array, dimensions: Dimensions) -> tuple[Array, Dimensions]:
+    """XLA's fast kernel takes no transposed left operand."""
     (summed, rhs_summed), (batch, rhs_batch) = dimensions
     order, axes = (*batch, *free_axes(lhs, summed, batch), *summed), tuple(range(lhs.ndim))
     if order == axes:
         return lhs, dimensions
     moved = (axes[lhs.ndim - len(summed) :], rhs_summed), (axes[: len(batch)], rhs_batch)
-    return lax.optimization_barrier(lhs.transpose(order)), moved
+    return settled(chip, lhs.transpose(order)), moved
 
 
 @dataclass(frozen=True)
