@@ -173,7 +173,7 @@ max_segments_per_seq: -1  # Most documents in one packed sequence; -1 is no limi
 enable_data_shuffling: true  # Shuffle the documents, anew in each epoch.
 data_shuffle_seed: 0  # Seeds the shuffle and synthetic data.
 num_epoch: 1  # Passes over the data.
-data_streams: 0  # Independent streams that the data is cut into; a job can have at most this many processes. 0 picks from the batch size.
+data_streams: 0  # Independent streams that the data is cut into; each process reads only those that feed it. 0 picks from the batch size.
 eval_interval: -1  # Evaluate after every so many steps; -1 is never.
 eval_steps: -1  # Batches per evaluation; -1 is all the data.
 
