@@ -3,9 +3,27 @@
 from ml_collections import FrozenConfigDict
 
 from maxtrain.layers.specs import ModelSpec
+from maxtrain.models.hf_form import FULL, SLIDING, HfForm, Keys, Options
 from maxtrain.models.standard import GLOBAL, LOCAL, decoder
 
 
 def spec(config: FrozenConfigDict) -> ModelSpec:
     kind = LOCAL if config.sliding_window_size else GLOBAL
     return decoder(config, pattern=(kind,)).with_router(renormalize=True)
+
+
+def _write(keys: Keys) -> Options:
+    if len(set(keys["layer_types"])) == 1:
+        return {}
+    layer_types = [SLIDING if kind == LOCAL else FULL for kind in keys["layer_types"]]
+    return {"model_type": "ministral", "architectures": ["MinistralForCausalLM"], "layer_types": layer_types}
+
+
+SIZES = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+HF = HfForm(
+    "mistral",
+    "MistralForCausalLM",
+    options=SIZES | {"sliding_window": 4096, "layer_types": None},
+    write=_write,
+    other_types=("ministral",),
+)

@@ -3,9 +3,37 @@
 from ml_collections import FrozenConfigDict
 
 from maxtrain.layers.specs import ModelSpec
-from maxtrain.models.standard import decoder
+from maxtrain.models.hf_form import HfForm, Keys, Options
+from maxtrain.models.standard import GLOBAL, LOCAL, decoder
 
 
 def spec(config: FrozenConfigDict) -> ModelSpec:
     model = decoder(config)
     return model.with_attention(qk_norm=model.norm)
+
+
+def _read(options: Options) -> Keys:
+    if not (options["use_sliding_window"] and options["sliding_window"]):
+        return {"sliding_window_size": 0}
+    layers, first = range(options["num_hidden_layers"]), options["max_window_layers"]
+    return (
+        {} if options["layer_types"] else {"layer_types": [LOCAL if i >= first else GLOBAL for i in layers]}
+    )
+
+
+OPTIONS = {
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "attention_bias": False,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+HF = HfForm(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    options=OPTIONS
+    | {"intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128, "layer_types": None},
+    read=_read,
+    write=lambda keys: {"use_sliding_window": keys["sliding_window_size"] > 0},
+)

@@ -1,0 +1,208 @@
+"""Hugging Face's config.json, to our keys and back, without JAX. What we do not implement is refused."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ml_collections import FrozenConfigDict
+
+from maxtrain.checkpoints.hf_files import CONFIG, fetch, read_json
+from maxtrain.errors import CheckpointError, ConfigError
+from maxtrain.layers.specs import ModelSpec
+from maxtrain.models.hf_form import COMMON, FULL, KEYS, SLIDING, HfForm, Keys, Options
+from maxtrain.models.hf_rope import read_rope, write_scaling
+from maxtrain.models.registry import family, family_names, model_spec
+from maxtrain.models.standard import GLOBAL, LOCAL
+
+# Where two of their names mean the same, the first is the one written.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu_new": "gelu",
+    "gelu": "gelu_exact",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+}
+_LAYER_TYPES = {FULL: GLOBAL, SLIDING: LOCAL}
+_ONLY = {
+    "attention_dropout": (0, None),
+    "is_causal": (True, None),
+    "partial_rotary_factor": (1, None),
+}
+_NULLABLE = re.compile(r".*(window|softcapping|_rank|key_value_heads|head_dim|shared_experts|topk_prob)")
+# Provenance, token ids, and settings of transformers' own trainer, kernels and generation.
+_METADATA = re.compile(
+    r"_.*|.*_version|.*_token_(id|index)|output_.*|return_dict.*|unsloth.*|transformers\.js_config|is_\w+_config"
+    r"|model_type|architectures|auto_map|(torch_)?dtype|name_or_path|model_name|tokenizer_class|prefix"
+    r"|id2label|label2id|num_labels|problem_type|finetuning_task|task_specific_params|initializer_range"
+    r"|use_cache|(attn|cache|experts)_implementation|pretraining_tp|gradient_checkpointing|use_bfloat16"
+    r"|router_aux_loss_coef|chunk_size_feed_forward|(max|min)_(length|new_tokens)|max_seq(uence)?_len(gth)?"
+    r"|do_sample|temperature|top_[kp]|typical_p|\w+_penalty|num_beam\w+|num_return_sequences|early_stopping"
+    r"|\w*no_repeat_ngram_size|\w*suppress_tokens|bad_words_ids"
+)
+
+
+def read_architecture(name: str, token: str = "") -> Keys:
+    """Our architecture keys for a folder or hub name."""
+    return open_model(name, token)[1]
+
+
+def open_model(name: str, token: str) -> tuple[HfForm, Keys]:
+    folder = fetch(name, token, CONFIG)
+    if not (folder / CONFIG).exists():
+        hint = " It looks like a run: use load_parameters_path." if (folder / "checkpoints").exists() else ""
+        raise CheckpointError(f"hf_model={name} holds no {CONFIG}.{hint}")
+    try:
+        return _read(read_json(folder / CONFIG))
+    except ConfigError as error:
+        raise ConfigError(f"hf_model={name}: in {CONFIG}, {error}.") from None
+    except (TypeError, KeyError, AttributeError, ZeroDivisionError, ValueError) as error:
+        raise ConfigError(f"hf_model={name}: {CONFIG} is malformed ({error!r}).") from None
+
+
+def write_options(config: FrozenConfigDict, defaults: Keys) -> tuple[HfForm, Options]:
+    """The first form, the run's own family before the rest, whose config.json reads back as the same model.
+
+    `defaults` holds the default of each architecture key.
+    """
+    spec, forms, obstacles = model_spec(config), _forms(), []
+    keys = _spelt_out({name: config[name] for name in defaults}, spec)
+    for name in sorted(forms, key=lambda name: name != config.decoder_block):
+        form = forms[name]
+        try:
+            options = _write(form, keys)
+            differences = set(_differences(spec, model_spec(FrozenConfigDict(defaults | _read(options)[1]))))
+        except ConfigError as error:
+            differences = {str(error)}
+        if form.heads_divide_width and config.base_emb_dim % config.base_num_query_heads:
+            differences.add("base_num_query_heads must divide base_emb_dim")
+        if not differences:
+            return form, options
+        obstacles.append(f"As {form.architecture}: {'; '.join(sorted(differences)[:4])}.")
+    raise ConfigError(f"No model in transformers has this architecture. {obstacles[0]}")
+
+
+def _forms() -> dict[str, HfForm]:
+    return {name: family(name).HF for name in family_names() if hasattr(family(name), "HF")}
+
+
+def _table(form: HfForm) -> dict[str, str]:
+    """The form's options that are one of our keys."""
+    pairs = ((option, {**KEYS, **form.keys}.get(option)) for option in COMMON | form.options)
+    return {option: key for option, key in pairs if key}
+
+
+def _read(given: Options) -> tuple[HfForm, Keys]:
+    forms = _forms()
+    types = {kind: name for name, form in forms.items() for kind in (form.model_type, *form.other_types)}
+    if given.get("model_type") not in types:
+        raise ConfigError(f"model_type={given.get('model_type')} is not one of {', '.join(sorted(types))}")
+    name = types[given["model_type"]]
+    form = forms[name]
+    if "text_config" in given:  # The rest describes the other towers.
+        outer = {key: given.get(key) for key in ("tie_word_embeddings", "quantization_config")}
+        given = given["text_config"] | {key: value for key, value in outer.items() if value is not None}
+    options = COMMON | form.options | given
+    if problems := list(_problems(form, options)):
+        raise ConfigError("; ".join(problems))
+
+    depth, heads = options["num_hidden_layers"], options["num_attention_heads"]
+    keys = {"decoder_block": name, "base_num_kv_heads": heads, "head_dim": options["hidden_size"] // heads}
+    for option, key in _table(form).items():
+        if (value := options[option]) is None:
+            continue
+        if key == "mlp_activations":
+            value = [_ours(_ACTIVATIONS, option, value), "linear"]
+        elif key == "layer_types":
+            value = [_ours(_LAYER_TYPES, option, kind) for kind in value]
+            if len(value) != depth:
+                raise ConfigError(f"layer_types has {len(value)} entries, but num_hidden_layers={depth}")
+        keys[key] = value
+    keys |= form.read(options)
+    if "rope_max_timescale" not in keys:
+        keys |= read_rope(options["rope_scaling"] or options["rope_parameters"] or {}, options)
+    dense = {*range(keys.get("first_num_dense_layers", 0)), *keys.get("dense_layers", ())}
+    if keys.get("num_experts") == 1 and not dense.issuperset(range(depth)):
+        raise ConfigError("a router over a single expert is not implemented")
+    return form, keys
+
+
+def _problems(form: HfForm, options: Options) -> Iterator[str]:
+    defaults, only = COMMON | form.options, {**_ONLY, **form.only}
+    for name, value in options.items():
+        shown, default = f"{name}={json.dumps(value)[:120]}", defaults.get(name)
+        if name in only:
+            if value not in only[name]:
+                yield f"{shown} is not implemented (only {json.dumps(only[name][0])} is)"
+        elif name not in defaults:
+            if value and not _METADATA.fullmatch(name):
+                yield f"{shown} is not implemented for {form.model_type}"
+        elif default is not None and not (value is None and _NULLABLE.fullmatch(name)):
+            if _kind(value) != _kind(default):
+                yield f"{shown} must be {_kind(default)}"
+            elif _kind(value) == "a number" and (value < 0 or (value == 0 and name in COMMON)):
+                yield f"{shown} must be positive"
+
+
+def _kind(value: Any) -> str:
+    kinds = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list"}
+    return kinds.get(type(value), "an object") if value is not None else "null"
+
+
+def _ours(table: dict[str, str], option: str, value: str) -> str:
+    if value not in table:
+        raise ConfigError(f"{option}={value} is not implemented; {', '.join(table)} are")
+    return table[value]
+
+
+def _theirs(table: dict[str, str], value: str) -> str:
+    return next(theirs for theirs, ours in table.items() if ours == value)
+
+
+def _spelt_out(keys: Keys, spec: ModelSpec) -> Keys:
+    """The keys, with what they leave to the family made explicit, so that another family can take them."""
+    layers = spec.layers
+    sparse = {index: block.moe for index, block in enumerate(layers) if block.moe}
+    first = min(sparse, default=len(layers))
+    return keys | {
+        "layer_types": [LOCAL if block.attention.window else GLOBAL for block in layers],
+        "sliding_window_size": max(block.attention.window or 0 for block in layers),
+        "base_moe_mlp_dim": sparse[first].expert.hidden if sparse else keys["base_mlp_dim"],
+        "norm_topk_prob": bool(sparse) and sparse[first].router.renormalize,
+        "first_num_dense_layers": first,
+        "dense_layers": [index for index in range(len(layers)) if index not in sparse],
+    }
+
+
+def _write(form: HfForm, keys: Keys) -> Options:
+    options: Options = {"architectures": [form.architecture], "model_type": form.model_type}
+    for option, key in _table(form).items():
+        value = keys[key]
+        if key == "mlp_activations":
+            value = _theirs(_ACTIVATIONS, value[0])
+        elif key == "layer_types":
+            value = [_theirs(_LAYER_TYPES, kind) for kind in value]
+        elif not value and re.search("window|softcapping|rank", option):
+            value = None
+        options[option] = value
+    options |= {"rope_theta": keys["rope_max_timescale"], "rope_scaling": write_scaling(keys)}
+    return options | form.write(keys)
+
+
+def _differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
+    if ours == theirs:
+        return
+    if path == "layers":
+        for pair in zip(ours, theirs, strict=True):
+            yield from _differences(*pair)
+    elif dataclasses.is_dataclass(ours) and dataclasses.is_dataclass(theirs):
+        for field in dataclasses.fields(ours):
+            name = f"{path}.{field.name}".lstrip(".")
+            yield from _differences(getattr(ours, field.name), getattr(theirs, field.name), name)
+    elif any(dataclasses.is_dataclass(x) or isinstance(x, tuple) for x in (ours, theirs)):
+        yield f"{path} would differ"
+    else:
+        yield f"{path} would be {theirs}, not {ours}"

@@ -1,0 +1,127 @@
+"""The files of a Hugging Face model, from a folder or the hub, and the tensors in them."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from maxtrain.checkpoints.format import absolute, is_remote
+from maxtrain.errors import CheckpointError
+
+CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+_LONGEST_HEADER = 100_000_000  # the safetensors format's own limit
+
+
+def fetch(name: str, token: str, *files: str) -> epath.Path:
+    """The folder that `hf_model=name` means. From the hub, it holds those of `files` that exist."""
+    folder = absolute(name)
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise CheckpointError(f"hf_model={name} is a file. Name the folder that holds {CONFIG}.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise CheckpointError(f"hf_model={name} does not exist. Name a folder, or a model on the hub.")
+    import huggingface_hub
+
+    try:
+        return epath.Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=list(files), token=token or None)
+        )
+    except Exception as error:  # The hub's client and its transports raise many kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"hf_model={name} is not a folder, and the hub does not give it "
+            f"({reason.replace(token, '...') if token else reason}).\n"
+            "Check the name; a gated or private model needs hf_access_token."
+        ) from None
+
+
+def read_json(file: epath.Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{file} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{file} must hold a JSON object.")
+    return content
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A stored tensor. The safetensors library reads neither strided views nor from an object store."""
+
+    name: str
+    file: epath.Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, row: int | None = None) -> np.ndarray:
+        """The tensor, or one index of its first axis. Of a local file, only what is then used is read."""
+        dtype, shape = np.dtype(self.dtype), self.shape if row is None else self.shape[1:]
+        size = math.prod(shape) * dtype.itemsize
+        start = self.offset + (row or 0) * size
+        if not is_remote(self.file):
+            return np.memmap(self.file, dtype, "r", start, shape)
+        with self.file.open("rb") as file:
+            file.seek(start)
+            return np.frombuffer(file.read(size), dtype).reshape(shape)  # type: ignore[call-overload]
+
+
+def list_tensors(name: str, token: str) -> list[Tensor]:
+    folder = fetch(name, token, SINGLE, INDEX)
+    if (folder / SINGLE).exists():
+        return _header(folder / SINGLE)
+    if not (folder / INDEX).exists():
+        pickles = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth"))
+        raise CheckpointError(
+            f"hf_model={name} holds neither {SINGLE} nor {INDEX}. Pickled weights, such as "
+            f"{(pickles or ['pytorch_model.bin'])[0]}, are never read, because they can run code: "
+            "save them again as safetensors."
+        )
+    places = read_json(folder / INDEX).get("weight_map")
+    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not shards or not all(re.fullmatch(r"[\w.-]+", shard) for shard in shards):
+        raise CheckpointError(f"{folder / INDEX} must have a weight_map that names files in its own folder.")
+    folder = fetch(name, token, *shards)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise CheckpointError(f"hf_model={name} lacks {', '.join(missing)}, which {INDEX} names.")
+    return [tensor for shard in shards for tensor in _header(folder / shard)]
+
+
+def _header(path: epath.Path) -> list[Tensor]:
+    """A safetensors file is the length of a JSON header, the header, and the tensors end to end."""
+    import ml_dtypes  # noqa: F401  teaches NumPy the name bfloat16
+
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")  # type: ignore[arg-type]
+            if length > _LONGEST_HEADER:
+                raise ValueError("it does not start as a safetensors file does")
+            entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        tensors, end = [], 8 + length
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            first, last = entry["data_offsets"]
+            tensor = Tensor(
+                name, path, end, _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
+            )
+            size = last - first
+            if entry["dtype"] in _DTYPES:
+                size = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+            if (8 + length + first, last - first) != (end, size):
+                raise ValueError(f"{name} is not where its header says")
+            tensors.append(tensor)
+            end += size
+        if end != path.stat().length:
+            raise ValueError(f"it has {path.stat().length:,} bytes, and its header describes {end:,}")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{path} is truncated or damaged: {error}. Download or copy it again."
+        ) from None
+    return tensors

@@ -1,0 +1,79 @@
+"""Where each of our weights lies among a Hugging Face model's tensors. Import and export share this map."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from maxtrain.layers.layout import unstacked_names
+from maxtrain.layers.specs import ModelSpec
+from maxtrain.models.hf_form import NAMES, HfForm
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm.scale": "model.norm.weight", "head": HEAD}
+
+
+class Piece(NamedTuple):
+    """`weight[index]` is `view(tensor[row])`, or `view(tensor)` if there is no row."""
+
+    tensor: str
+    shape: tuple[int, ...]  # of the whole tensor
+    transposed: bool
+    row: int | None = None
+    outputs: slice = slice(None)  # of a fused tensor
+    index: tuple[int, ...] = ()  # the place in a stack of layers, then the expert, where there are those
+
+    def view(self, stored: np.ndarray) -> np.ndarray:
+        return (stored.T if self.transposed else stored)[..., self.outputs]
+
+
+def pieces(
+    form: HfForm, spec: ModelSpec, weight: str, shape: tuple[int, ...], stored: Collection[str] = ()
+) -> list[Piece]:
+    """The pieces of one weight. Experts are taken as fused where `stored` holds them so."""
+    if weight in _OUTSIDE_LAYERS:
+        return [Piece(_OUTSIDE_LAYERS[weight], shape[::-1] if weight == "head" else shape, weight == "head")]
+    if not (layers := unstacked_names(weight)):
+        return list(_of_layer(form, spec, weight, shape, stored))
+    return [
+        piece._replace(index=(place, *piece.index))
+        for place, layer in enumerate(layers)
+        for piece in _of_layer(form, spec, layer, shape[1:], stored)
+    ]
+
+
+def _of_layer(
+    form: HfForm, spec: ModelSpec, weight: str, shape: tuple[int, ...], stored: Collection[str]
+) -> Iterator[Piece]:
+    _, layer, path = weight.split(".", 2)
+    names, prefix = {**NAMES, **form.names(spec.layers[int(layer)])}, f"model.layers.{layer}."
+    if path in names:
+        yield Piece(prefix + names[path], shape, transposed=False)
+        return
+    module, leaf = path.rsplit(".", 1)
+    name = f"{prefix}{names[module]}.{'bias' if leaf == 'bias' else 'weight'}"
+    if module not in ("moe.gate", "moe.up", "moe.down"):
+        yield Piece(name, shape[::-1], transposed=leaf == "kernel")
+        return
+    fused = prefix + re.sub(r"\.\{\}.*", "", names[module])
+    fused += (".down_proj" if module == "moe.down" else ".gate_up_proj") + "_bias" * (leaf == "bias")
+    for expert in range(shape[0]):
+        if "{}" in name and fused not in stored:
+            yield Piece(name.format(expert), shape[:0:-1], transposed=True, index=(expert,))
+        else:
+            yield _fused(form, fused, module, shape)._replace(row=expert, index=(expert,))
+
+
+def _fused(form: HfForm, name: str, module: str, shape: tuple[int, ...]) -> Piece:
+    experts, *inputs, width = shape
+    outputs = slice(None)
+    if module != "moe.down":
+        half = int(module == "moe.up")
+        outputs = (
+            slice(half, None, 2) if form.interleaved_experts else slice(half * width, (half + 1) * width)
+        )
+        width *= 2
+    if form.interleaved_experts:
+        return Piece(name, (experts, *inputs, width), transposed=False, outputs=outputs)
+    return Piece(name, (experts, width, *inputs), transposed=True, outputs=outputs)

@@ -1,0 +1,85 @@
+"""RoPE's options in a Hugging Face config, to our keys and back."""
+
+from maxtrain.errors import ConfigError
+from maxtrain.models.hf_form import FULL, SLIDING, Keys, Options
+from maxtrain.models.rope_frequencies import yarn_gain
+
+_STRETCH = {"factor": "rope_factor", "original_max_position_embeddings": "original_max_position_embeddings"}
+# For each of their types: ours, and the parameters that are one of our keys.
+_TYPES = {
+    "default": ("default", {}),
+    "linear": ("default", {"factor": "rope_linear_scaling_factor"}),
+    "proportional": (
+        "proportional",
+        {"factor": "rope_linear_scaling_factor", "partial_rotary_factor": "global_rope_proportion"},
+    ),
+    "llama3": (
+        "llama3.1",
+        _STRETCH | {"low_freq_factor": "rope_low_freq_factor", "high_freq_factor": "rope_high_freq_factor"},
+    ),
+    "yarn": (
+        "yarn",
+        _STRETCH
+        | {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "rope_truncate"}
+        | {"attention_factor": "rope_attention_factor"},
+    ),
+}
+
+
+def read_rope(parameters: Options, options: Options) -> Keys:
+    """`parameters` is one set of `rope_parameters`; `options` holds those of older configs."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    kind = given.pop("rope_type", given.pop("type", "default"))
+    if kind not in _TYPES:
+        raise ConfigError(f"rope_type={kind} is not implemented; {', '.join(_TYPES)} are")
+    ours, table = _TYPES[kind]
+    keys = {"rope_type": ours, "rope_max_timescale": given.pop("rope_theta", options["rope_theta"])}
+    if kind in ("llama3", "yarn"):
+        given.setdefault("original_max_position_embeddings", options["max_position_embeddings"])
+    if kind == "proportional":
+        given = {"factor": 1.0, "partial_rotary_factor": 1.0} | given
+    elif given.get("partial_rotary_factor") == 1:
+        del given["partial_rotary_factor"]
+    if kind == "yarn":
+        stretch = options["max_position_embeddings"] / given["original_max_position_embeddings"]
+        given = {"factor": stretch, "beta_fast": 32, "beta_slow": 1, "truncate": True} | given
+        rotated, keys["mscale"] = given.pop("mscale", 0), given.pop("mscale_all_dim", 0)
+        gain = yarn_gain(given["factor"])
+        if rotated and keys["mscale"]:
+            gain = yarn_gain(given["factor"], rotated) / yarn_gain(given["factor"], keys["mscale"])
+        given.setdefault("attention_factor", gain)
+    if unknown := [f"{name}={value}" for name, value in given.items() if name not in table]:
+        raise ConfigError(f"rope_type={kind} is not implemented with {', '.join(unknown)}")
+    if missing := [name for name in table if name not in given]:
+        raise ConfigError(f"rope_type={kind} needs {', '.join(missing)}")
+    return keys | {table[name]: value for name, value in given.items()}
+
+
+def read_ropes(full: Options, sliding: Options, options: Options) -> Keys:
+    """For a model with one set of parameters for each kind of layer."""
+    keys, local = read_rope(full, options), read_rope(sliding, options)
+    if keys.get("rope_truncate") is False:
+        raise ConfigError(f"truncate=false is not implemented under {FULL}, where transformers overlooks it")
+    if local == keys:
+        return keys
+    if local["rope_type"] != "default" or "rope_linear_scaling_factor" in local:
+        raise ConfigError(f"rope_parameters for {SLIDING} must be plain, or the same as for {FULL}")
+    return keys | {"local_rope_max_timescale": local["rope_max_timescale"]}
+
+
+def write_scaling(keys: Keys) -> Options | None:
+    """`rope_scaling`: the older spelling, which every version of transformers reads."""
+    kind = next(kind for kind, (ours, _) in _TYPES.items() if ours == keys["rope_type"])
+    if kind == "default" and keys["rope_linear_scaling_factor"] != 1:
+        kind = "linear"
+    parameters = {"rope_type": kind} | {name: keys[key] for name, key in _TYPES[kind][1].items()}
+    if kind == "yarn":
+        parameters["attention_factor"] = keys["rope_attention_factor"] or yarn_gain(keys["rope_factor"])
+    return None if kind == "default" else parameters
+
+
+def write_ropes(keys: Keys) -> Options:
+    """`rope_parameters`, with one set for each kind of layer."""
+    full = (write_scaling(keys) or {"rope_type": "default"}) | {"rope_theta": keys["rope_max_timescale"]}
+    local = {"rope_type": "default", "rope_theta": keys["local_rope_max_timescale"]}
+    return {FULL: full, SLIDING: local if local["rope_theta"] > 0 else full}
