@@ -16,6 +16,7 @@ from maxtrain.layers.moe import MoeStats
 from maxtrain.layers.norm import RMSNorm
 from maxtrain.layers.specs import ModelSpec
 from maxtrain.layers.stack import Stack
+from maxtrain.runtime.mesh import constrain
 
 Ids = Int[Array, "batch length"]
 Logits = Float[Array, "batch length vocab"]
@@ -56,7 +57,8 @@ class Transformer(nnx.Module):
         self, ids: Ids, tokens: Tokens, caches: list[KVCache] | None = None
     ) -> tuple[Hidden, MoeStats | None]:
         """Everything before the output head."""
-        x = jnp.take(self.embedding[...], ids, axis=0)
+        # Gathered for use like any weight. Left to itself, XLA copies the whole batch to every device.
+        x = jnp.take(constrain(self.run.mesh, self.embedding[...], "vocab", None), ids, axis=0)
         if self.spec.embedding_scale:
             x = x.astype(jnp.float32) * self.spec.embedding_scale
         x = self.run.constrain(x.astype(self.run.dtype))

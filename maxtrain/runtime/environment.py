@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from maxtrain.runtime.secrets import is_secret
 
-# By kind of machine; `kinds_of` says which apply. A JAX_* variable also reaches a JAX that is imported already.
+# By kind of machine; `kinds_of` says which apply. A JAX_* variable sets that `jax.config` option.
 DEFAULTS: dict[str, list[tuple[str, str]]] = {
     "cpu": [],
     "virtual": [

@@ -10,6 +10,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import FrozenConfigDict
 
+from maxtrain.errors import ConfigError
 from maxtrain.runtime.mesh_shape import AXES, mesh_shape
 
 Axes = tuple[str | None, ...]
@@ -19,9 +20,6 @@ RULES: dict[str | None, tuple[str, ...]] = {
     # Activations.
     "batch": ("data", "fsdp", "expert"),
     "length": ("context",),
-    # Inside attention, each device takes whole sequences and fewer heads, so that every
-    # kernel and mask works under context parallelism and the causal work is even.
-    "attention_heads": (*_MODEL, "context"),
     # Weights. `embed` is only stored split, and is gathered for use.
     "embed": ("fsdp", "context", "expert"),
     # Both.
@@ -37,7 +35,12 @@ def build_mesh(config: FrozenConfigDict, devices: Sequence[Any] | None = None) -
     """Arranges the job's devices, or those given, by the `ici_*` and `dcn_*` keys."""
     devices = list(jax.devices() if devices is None else devices)
     if devices[0].platform == "cpu":
-        within, across = mesh_shape(config, len(devices), slices=None)
+        try:
+            within, across = mesh_shape(config, len(devices), slices=None)
+        except ConfigError:  # the keys may be meant for one node per process
+            if jax.process_count() == 1:
+                raise
+            within, across = mesh_shape(config, len(devices), jax.process_count())
         # [slices..., devices in a slice...] -> each axis's two factors side by side.
         grid = np.array(devices).reshape(*across.values(), *within.values())
         grid = grid.transpose([axis + side * len(AXES) for axis in range(len(AXES)) for side in (0, 1)])
