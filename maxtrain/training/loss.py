@@ -82,6 +82,8 @@ def _on_mesh(head: _Head, with_gradients: bool, hidden: Array, kernel: Array, *l
             d_kernel = lax.psum_scatter(d_kernel, by_width, tiled=True)
         d_kernel = lax.psum(d_kernel, tuple(axis for axis in by_token if axis not in by_width))
         d_hidden = lax.psum(d_hidden.astype(hidden.dtype), by_vocab)
+        if by_width:  # or XLA scatters it last, and holds all of it through the layers' backward pass
+            d_hidden, d_kernel = lax.optimization_barrier((d_hidden, d_kernel))
         return *lax.psum(sums, by_token), d_hidden, d_kernel.astype(kernel_dtype)
 
     inputs = hidden, kernel.astype(hidden.dtype), *labels

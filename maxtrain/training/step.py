@@ -104,7 +104,7 @@ class TrainStep:
         )[0]
 
     def _loss(self, weights: Weights, batch: Batch, targets: Array, key: Array | None) -> tuple[Array, _Sums]:
-        config, model = self.config, self.blueprint.bind(weights)
+        config, model = self.config, self.blueprint.bind(self._as_operands(weights))
         hidden, moe = model.hidden(batch["inputs"], tokens_of(batch, has_segments(config), key))
         shares = (batch["segment_ids"] != 0) / targets
         loss, z_loss = cross_entropy(model, hidden, batch["targets"], shares, config.z_loss_multiplier)
@@ -112,6 +112,14 @@ class TrainStep:
         if moe and config.load_balance_loss_weight:
             balance = config.load_balance_loss_weight * moe.balance.mean() / targets
         return loss + balance, _Sums(loss - z_loss, z_loss, balance, moe)
+
+    def _as_operands(self, weights: Weights) -> Weights:
+        """The projections cast their kernels anyway. Cast before the scan, it stacks narrow gradients too."""
+        run = self.blueprint.run
+        if run.chip.platform == "cpu" or not run.scan:
+            return weights
+        kernels = [name for name in weights if name.endswith(".kernel") and ".router." not in name]
+        return weights | {name: weights[name].astype(run.dtype) for name in kernels}
 
 
 def _global_norm(arrays: Weights) -> Array:
