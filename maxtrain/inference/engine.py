@@ -67,16 +67,17 @@ class Engine:
         self.weights: Prepared = {}
         self.programs: dict[tuple[Callable[..., Any], int], jax.stages.Compiled] = {}
 
-    def describe(self) -> str:
+    def describe(self, **more: str) -> str:
         config, model = self.config, self.model
+        stored = config.kv_quant_dtype if config.quantize_kvcache else config.dtype
         lines = describe_model(config, model.blueprint, packed=False) | {
             "weights": describe_weights(config),
-            "cache": f"{self.slots} x {self.length} tokens in {'int8' if config.quantize_kvcache else config.dtype}",
+            "cache": f"{self.slots} x {self.length} tokens in {stored}",
             "memory": describe_memory(config, self.mesh, self.needs),
         }
         if model.transposed and not config.dry_run and (obstacle := thin_matmul.obstacle()):
             lines["slower"] = f"steps use XLA's matmul. Ours needs a C++ compiler ({obstacle})"
-        return format_summary(lines)
+        return format_summary(lines | more)
 
     def load(self) -> State:
         """Reads the weights, and returns the state with every slot empty."""
