@@ -13,6 +13,8 @@ from maxtrain.data.record_files import Excerpt
 from maxtrain.data.shards import Record, Shard, reading, size_of
 from maxtrain.errors import DataError
 
+_USUAL_SHARD_BYTES = 256 << 20  # A streamed dataset hides its size.
+
 
 def find_tfds(path: str, name: str) -> epath.Path | None:
     """The prepared folder: `path` itself, or that of `name` below it, by default in its newest version."""
@@ -46,9 +48,7 @@ class _HuggingFaceShard(Shard):
     """One shard of a streamed dataset, which can only be read from its start."""
 
     def __init__(self, dataset: Any, name: str, index: int) -> None:
-        super().__init__(
-            f"{name} (shard {index})", 256 << 20
-        )  # A stream hides its size; this is a usual one.
+        super().__init__(f"{name} (shard {index})", _USUAL_SHARD_BYTES)
         self.blocks, self._dataset, self._index = 1, dataset, index
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:

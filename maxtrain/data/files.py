@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from absl import logging
 from etils import epath
 
 from maxtrain.data.record_files import ArrayRecordFile, ParquetFile, TFRecordFile, is_tfrecord_header
-from maxtrain.data.shards import Shard, reading
+from maxtrain.data.shards import Shard, reading, warn_once
 from maxtrain.data.text_files import JsonFile, TextFile
 from maxtrain.errors import DataError
 
@@ -19,10 +18,10 @@ _SUFFIX = re.compile(
     r"\.(txt|jsonl?|ndjson|parquet|tfrecords?|array_?record)([-_.]\d+(-of-\d+)?)?(\.(gz|zstd?|bz2|xz))?$",
     re.IGNORECASE,
 )
-_HIDDEN = re.compile(r"[._]|~\$")
+_HIDDEN = re.compile(r"\.|~\$")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|notes?|changelog|requirements|manifest|meta(data)?|stats|state|config|features"
-    r"|dataset_(infos?|dict)|tokenizer(_config)?|(check|md5|sha\d+)sums?)\.(txt|json)",
+    r"|dataset_(infos?|dict)|tokenizer(_config)?|(check|md5|sha\d+)sums?)\.(txt|json)|_.*",
     re.IGNORECASE,
 )
 
@@ -70,6 +69,11 @@ def _find(path: epath.Path) -> list[epath.Path]:
     if not is_folder and not glob.has_magic(str(path)):
         raise DataError(f"{path} does not exist")
     found = sorted(set(_walk(path) if is_folder else _glob(path)), key=str)
+    for file in found:
+        if file.name == "features.json" and file.with_name("dataset_info.json") in found:
+            raise DataError(
+                f"{path} holds a TFDS dataset, whose splits would be mixed; name its folder, {file.parent}"
+            )
     known = [file for file in found if _SUFFIX.search(file.name)]
     chosen = [file for file in known if not _ABOUT_THE_DATA.fullmatch(file.name)] or known
     if not is_folder:  # A glob may mean files of any name, such as `*.py`.
@@ -77,7 +81,7 @@ def _find(path: epath.Path) -> list[epath.Path]:
     if not chosen:
         raise DataError(f"{path} has no data files: looked for {_FORMATS}")
     if others := sorted({file.name for file in set(found) - set(chosen)}):
-        logging.warning("%s: not read, as they do not look like data: %.300s", path, ", ".join(others))
+        warn_once(f"{path}: not read, as they do not look like data: {', '.join(others):.300}")
     return chosen
 
 
@@ -87,7 +91,8 @@ def _walk(path: epath.Path) -> Iterator[epath.Path]:
         yield path
         return
     for child in _children(path):
-        yield from _walk(child)
+        if not (child.name.startswith("_") and child.is_dir()):  # Such as __MACOSX and Spark's _temporary.
+            yield from _walk(child)
 
 
 def _children(folder: epath.Path) -> list[epath.Path]:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -36,6 +36,7 @@ _Documents = Iterator[tuple[Any, Any]]  # Text or ids, each with its place in th
 
 _BATCHES_AHEAD = 4
 _ENCODE_CHARACTERS = 256 << 10  # Encoded in one call, which the tokenizer spreads over the cores.
+_ENCODERS = ThreadPoolExecutor(2, thread_name_prefix="maxtrain-encode")  # Its threads start on first use.
 _ROWS_PER_STREAM = 8
 _MAX_STREAMS = 64
 _SMALL_DATA_BYTES = 16 << 20
@@ -81,6 +82,11 @@ class TrainingData:
         self._position = start if position is None else positions.resume(position, start, config.data_streams)
         if synthetic:
             batches = _synthetic_batches(config, rows, self._position)
+        elif (count := self._position["count"]) > batch_size:
+            raise DataError(
+                f"The data is cut into {count} streams (data_streams), so a batch needs at least {count} "
+                f"sequences, not {batch_size}. Raise gradient_accumulation_steps or the batch size."
+            )
         else:
             batches = _training_batches(config, tokenizer, sources, batch_size, rows, self._position)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="maxtrain-data")
@@ -132,8 +138,6 @@ def _training_batches(
     start: Position,
 ) -> Iterator[tuple[np.ndarray, Position]]:
     count = start["count"]
-    if count > batch_size:
-        raise DataError(f"The data is cut into {count} streams (data_streams); a batch needs as many rows")
     seed = config.data_shuffle_seed if config.enable_data_shuffling else None
     packers = {}
     for index in _streams_of(rows, batch_size, count):
@@ -196,29 +200,31 @@ def _packer(
 def _encode(
     documents: _Documents, tokenizer: Tokenizer, add_bos: bool | None, add_eos: bool | None
 ) -> _Documents:
-    for chunk in _chunks(documents):
-        encoded = iter(tokenizer.encode_batch([text for _, text in chunk if isinstance(text, str)]))
-        for place, document in chunk:
-            if isinstance(document, str):
-                ids = with_special_tokens(tokenizer, next(encoded), add_bos, add_eos)
-                document = np.fromiter(ids, np.int32, len(ids))
-            yield place, document
+    """Encodes a chunk while the last is packed. Damage waits until the documents before it are used."""
 
+    def encode(chunk: list[tuple[Any, Any]]) -> list[tuple[Any, np.ndarray]]:
+        encoded = tokenizer.encode_batch([text for _, text in chunk if isinstance(text, str)])
+        marked = (with_special_tokens(tokenizer, ids, add_bos, add_eos) for ids in encoded)
+        arrays = (np.fromiter(ids, np.int32, len(ids)) for ids in marked)
+        return [(place, next(arrays) if isinstance(item, str) else item) for place, item in chunk]
 
-def _chunks(documents: _Documents) -> Iterator[list[tuple[Any, Any]]]:
-    """Groups documents for the tokenizer. Damage is held back until the documents before it are used."""
-    chunk, size = [], 0
+    ahead: list[Future] = []
+    chunk, size, limit, damage = [], 0, _ENCODE_CHARACTERS // 16, None  # Small at first, to start soon.
     try:
         for place, document in documents:
             chunk.append((place, document))
-            size += len(document) + 1
-            if size >= _ENCODE_CHARACTERS:
-                yield chunk
-                chunk, size = [], 0
-    except Exception:
-        yield chunk
-        raise
-    yield chunk
+            if (size := size + len(document) + 1) >= limit:
+                ahead.append(_ENCODERS.submit(encode, chunk))
+                chunk, size, limit = [], 0, min(2 * limit, _ENCODE_CHARACTERS)
+                if len(ahead) > 1:
+                    yield from ahead.pop(0).result()
+    except DataError as error:
+        damage = error
+    for future in ahead:
+        yield from future.result()
+    yield from encode(chunk)
+    if damage:
+        raise damage
 
 
 def _check_tokenizer(config: FrozenConfigDict, tokenizer: Tokenizer | None, sources: _Sources) -> None:

@@ -98,12 +98,14 @@ class Stream:
 
     def _groups(self, source: Source, epoch: int, first: int) -> Iterator[tuple[list[int], bool]]:
         """The epoch's groups of blocks, each with whether all streams read it and share out its records."""
-        import grain
+        order: Any = range(source.blocks)
+        width = _GROUP_BLOCKS if source.largest_block <= BLOCK_BYTES else _GROUP_LARGE_BLOCKS
+        if self.seed is None:
+            width = 1
+        elif source.blocks > width:
+            import grain  # Most of a second, which data that fits one group is spared.
 
-        order, width = grain.MapDataset.range(source.blocks), 1
-        if self.seed is not None:
-            width = _GROUP_BLOCKS if source.largest_block <= BLOCK_BYTES else _GROUP_LARGE_BLOCKS
-            order = order.shuffle(self._seed(epoch)) if source.blocks > width else order
+            order = grain.MapDataset.range(source.blocks).shuffle(self._seed(epoch))
         coarse = self.count > 1 and source.largest_block * self.count * _MIN_BLOCKS_PER_STREAM > source.size
         dealt = 0 if coarse else source.blocks - source.blocks % self.count
         own = range((self.index + epoch) % self.count, dealt, self.count)

@@ -2,7 +2,7 @@
 
 Version 1 is a JSON object of:
     version    1
-    settings   the keys that decide the order and the rows
+    settings   the keys that decide the order
     sources    for each: its `fingerprint`, `weight` and `size` in bytes
     count      how many streams the data is cut into
     batches    how many batches have been drawn
@@ -23,7 +23,7 @@ from maxtrain.errors import DataError
 Position = dict[str, Any]
 
 _VERSION = 1
-_SETTINGS = ("data_shuffle_seed", "enable_data_shuffling", "max_target_length", "packing")
+_SETTINGS = ("data_shuffle_seed", "enable_data_shuffling")
 _MAX_MEND = 0.25  # A source whose size changed by more than this share was replaced, not mended.
 _ADVICE = "Restore that to resume, or start a new run_name; load_parameters_path keeps the weights."
 
@@ -46,10 +46,10 @@ def resume(saved: Position, fresh: Position, data_streams: int) -> Position:
     """`saved`, once it is known to belong to the data that `fresh` starts."""
     if saved.get("version") != _VERSION:
         raise DataError(f"The saved data position has version {saved.get('version')}; upgrade maxtrain")
-    wanted = {**fresh["settings"], "data_streams": data_streams or saved["count"]}
-    for key, value in {**saved["settings"], "data_streams": saved["count"]}.items():
-        if wanted[key] != value:
-            raise DataError(f"The run was saved with {key}={value}, not {wanted[key]}. {_ADVICE}")
+    settings = {**saved["settings"], "data_streams": saved["count"]}
+    for key, wanted in {**fresh["settings"], "data_streams": data_streams or saved["count"]}.items():
+        if settings[key] != wanted:
+            raise DataError(f"The run was saved with {key}={settings[key]}, not {wanted}. {_ADVICE}")
     if len(saved["sources"]) != len(fresh["sources"]):
         raise DataError(f"The run was saved with other data. {_ADVICE}")
     for old, new in zip(saved["sources"], fresh["sources"], strict=True):

@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from absl import logging
 from etils import epath
 
 from maxtrain.errors import DataError
@@ -89,6 +91,12 @@ def reading(name: object) -> Iterator[None]:
             raise
         problem = f"{name} is truncated" if isinstance(error, EOFError) else f"Cannot read {name}"
         raise DataError(f"{problem}: {error}") from error
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """The data is opened again for every evaluation."""
+    logging.warning("%s", message)
 
 
 def size_of(value: Any) -> int:

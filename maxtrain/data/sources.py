@@ -21,6 +21,7 @@ from maxtrain.data.shards import (
     Shard,
     reading,
     to_document,
+    warn_once,
 )
 from maxtrain.errors import DataError
 
@@ -119,7 +120,7 @@ class Selection:
 
     @property
     def _hf_files(self) -> str:
-        return self.config.hf_eval_files if self.evaluation else self.config.hf_train_files
+        return self._choose("hf_train_files", "hf_eval_files")
 
     @property
     def _column(self) -> str:
@@ -164,8 +165,6 @@ class Selection:
         config = self.config
         if not config.hf_path:
             raise DataError("A Hugging Face dataset needs an hf_path")
-        if config.hf_train_files and not self._hf_files:
-            raise DataError("With hf_train_files, evaluation needs hf_eval_files or eval_dataset_path")
         return catalogs.open_hugging_face(
             config.hf_path,
             name=config.hf_name,
@@ -188,6 +187,8 @@ class Selection:
         if config.dataset_type == "tfds" and self._path == config.dataset_path:
             expected = name.replace(":", "/")
             raise DataError(f"{path} has no prepared TFDS dataset {name}: no {expected}/dataset_info.json")
+        if self._split not in ("train", "validation"):
+            warn_once(f"{path} is read whole: plain files have no split {self._split}.")
         return open_files(path, self._column)
 
 

@@ -18,7 +18,7 @@ from etils import epath
 from maxtrain.data.shards import BLOCK_BYTES, MAX_RECORD_BYTES, TOO_LARGE, File, Record
 from maxtrain.errors import DataError
 
-_HEAD_BYTES = 64 << 10
+_HEAD_CHARACTERS = 64 << 10  # These tell a file's encoding and layout.
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -65,9 +65,9 @@ class _Lines(File):
             magic = file.read(8)
             self._decompress = next((f for key, f in _DECOMPRESSORS.items() if re.match(key, magic)), None)
             file.seek(0)
-            head = (self._decompress(file) if self._decompress else file).read(_HEAD_BYTES)
+            head = (self._decompress(file) if self._decompress else file).read(4 * _HEAD_CHARACTERS)
         self._encoding = _detect_encoding(head)
-        text = head.decode(self._encoding or "utf-8", "replace").lstrip("\ufeff").strip()
+        text = head.decode(self._encoding or "utf-8", "replace").lstrip("\ufeff")[:_HEAD_CHARACTERS].strip()
         self._by_line = self._is_by_line(re.sub(r"\r\n?", "\n", text))
         self._seekable = not self._decompress and not self._encoding
         self.blocks = self.blocks if self._seekable else 1
@@ -137,10 +137,11 @@ class _Lines(File):
 
 
 class TextFile(_Lines):
-    """Blank lines part the documents. If the head of the file has none, each line is a document."""
+    """Blank lines part the documents. If the file's head has none, or only strays, each line is one."""
 
     def _is_by_line(self, head: str) -> bool:
-        return not re.search(r"\n[ \t]*\n", head)
+        paragraphs = re.split(r"\n[ \t]*\n", head)
+        return len(paragraphs) == 1 or max(map(len, paragraphs)) > _HEAD_CHARACTERS // 4
 
     def records(self, block: int, offset: int = 0) -> Iterator[Record]:
         return super().records(block, offset) if self._by_line else self._paragraphs(block, offset)
@@ -162,7 +163,7 @@ class TextFile(_Lines):
                 return
 
     def parse(self, content: bytes) -> str:
-        return super().parse(content).replace("\r\n", "\n").rstrip("\r\n")
+        return super().parse(content).replace("\r\n", "\n").rstrip(" \t\r\n")
 
     def locate(self, offset: int) -> str:
         if self._by_line:

@@ -34,16 +34,17 @@ class Evaluator:
             raise self._empty()
 
     def __call__(self, weights: Weights, tokenizer: Tokenizer | None) -> dict[str, Any]:
-        total, targets, documents = 0.0, 0, 0
+        sums, documents = [(0.0, 0)], 0
         limit = self.config.eval_steps if self.config.eval_steps > 0 else None
         batches = itertools.islice(self._batches(tokenizer), limit)
         hidden = None if process.is_leader() else True  # None shows it on a terminal only
         for batch, begun in tqdm(batches, "evaluating", limit, leave=False, unit="batch", disable=hidden):
-            loss, count = jax.device_get(self._sums(weights, batch))
-            total, targets, documents = total + float(loss), targets + int(count), documents + begun
-        if not targets:
+            sums[-1] = jax.device_get(sums[-1])  # Only now, so that this batch was read while the last ran.
+            sums.append(self._sums(weights, batch))
+            documents += begun
+        if not (targets := sum(int(count) for _, count in sums)):
             raise self._empty()
-        loss = total / targets
+        loss = sum(float(total) for total, _ in sums) / targets
         return {
             "loss": loss,
             "perplexity": math.exp(min(loss, 700)),

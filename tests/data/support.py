@@ -10,6 +10,18 @@ import numpy as np
 from maxtrain import pyconfig
 from maxtrain.data.loader import TrainingData, evaluation_batches, merge_positions, prepare_tokenizer
 
+SMALL_MODEL = {
+    "base_emb_dim": 16,
+    "base_mlp_dim": 16,
+    "head_dim": 8,
+    "base_num_decoder_layers": 1,
+    "vocab_size": 260,
+    "max_target_length": 16,
+    "per_device_batch_size": 4,
+    "dtype": "float32",
+    "remat_policy": "none",
+}
+
 
 def configure(path="", **keys):
     keys = {"max_target_length": 8, "vocab_size": 1_000_000, "tokenizer_type": "bytes", **keys}

@@ -35,6 +35,7 @@ SAVERS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "trailing spaces": lambda text: text.replace("\n", " \t\n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: ("\n \n" + text.replace("\n\n", "\n\n\t\n\n") + "\n\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
@@ -74,13 +75,24 @@ def test_paragraphs_keep_their_lines_and_resume_exactly(tmp_path, shuffle):
     support.assert_same(first + train(config, position=position)[0], train(config)[0])
 
 
-def test_folders_and_globs_leave_out_hidden_and_stray_files(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_stray_blank_line_does_not_join_the_lines_of_a_long_file(tmp_path, encoding):
+    lines = TEXTS * 5
+    (tmp_path / "a.txt").write_text("\n".join([*lines[:70], "", *lines[70:]]), encoding)
+    assert read_texts(tmp_path) == lines
+
+
+def test_folders_and_globs_leave_out_hidden_and_stray_files(tmp_path, caplog):
     write_jsonl(tmp_path / "a.jsonl", TEXTS[:10])
     (tmp_path / "deep" / "er").mkdir(parents=True)
     (tmp_path / "deep" / "er" / "b.JSONL.GZ").write_bytes(gzip.compress(jsonl(TEXTS[10:]).encode()))
-    for name in ".a.jsonl", "._a.jsonl", "a.jsonl~", "README.txt", "x.png", "metadata.json", ".git/a.txt":
+    hidden = ".a.jsonl", "._a.jsonl", ".git/a.txt", "deep/_temporary/a.jsonl"
+    for name in *hidden, "README.txt", "_a.jsonl", "a.jsonl~", "metadata.json", "x.png":
         write_jsonl(tmp_path / name, ["stray"])
-    assert read_texts(tmp_path) == read_texts(tmp_path / "*") == TEXTS
+    assert read_texts(tmp_path) == TEXTS
+    (notice,) = caplog.messages
+    assert notice.endswith(": README.txt, _a.jsonl, metadata.json, x.png")
+    assert read_texts(tmp_path / "*") == TEXTS
     assert read_texts(tmp_path / "*.jsonl") == TEXTS[:10]
     assert read_texts(tmp_path / "**" / "b.*") == TEXTS[10:]
 
@@ -100,6 +112,11 @@ def test_another_column_can_be_named(tmp_path):
     assert read_texts(tmp_path, train_data_columns=["body"], eval_data_columns=["text"]) == ["a"]
 
 
+def test_a_split_of_plain_files_gets_a_notice(tmp_path, caplog):
+    assert read_texts(write_jsonl(tmp_path / "a.jsonl", TEXTS), eval_split="test[:10%]") == TEXTS
+    assert "read whole" in caplog.text and "test[:10%]" in caplog.text
+
+
 def test_an_object_store_is_read_like_a_folder(tmp_path, monkeypatch):
     class Bucket(DirFileSystem):
         def _join(self, path):
@@ -112,6 +129,8 @@ def test_an_object_store_is_read_like_a_folder(tmp_path, monkeypatch):
     support.write_parquet(tmp_path / "bucket" / "data" / "b.parquet", TEXTS[10:20], "text")
     (tmp_path / "bucket" / "data" / "c.jsonl.zst").write_bytes(zstandard.compress(jsonl(TEXTS[20:]).encode()))
     assert read_texts("gs://bucket/data") == read_texts("gs://bucket/d*/*") == TEXTS
+    write_tfds(tmp_path / "bucket/tfds/books/1.0.0", "tfrecord", {"validation": [TEXTS[:9], TEXTS[9:]]})
+    assert read_texts("gs://bucket/tfds", dataset_type="tfds", dataset_name="books") == TEXTS
     load_tokenizer("", "bytes").save("gs://bucket/tokenizer")
     assert load_tokenizer("gs://bucket/tokenizer").encode("a") == [97]
 
@@ -145,8 +164,12 @@ def test_tfds_splits_versions_and_slices(tmp_path, file_format):
     assert read_texts(tmp_path, **keys) == read_texts(tmp_path / "books/1.10.0") == TEXTS[20:]
     assert read_texts(tmp_path, **keys, eval_dataset_name="books:1.9.0") == ["old"]
     assert read_texts(tmp_path, **keys, eval_split="train[5:12]") == TEXTS[5:12]
-    trained = support.pairs_in(train(configure(tmp_path, **keys, max_target_length=512))[0])
-    assert len(trained) == sum(len(text.encode()) + 1 for text in TEXTS[:20])
+    config = configure(tmp_path, **keys, max_target_length=128)
+    (whole, _), (first, position) = train(config), train(config, steps=3)
+    assert len(support.pairs_in(whole)) == sum(len(text.encode()) + 1 for text in TEXTS[:20])
+    support.assert_same(first + train(config, position=position)[0], whole)
+    with pytest.raises(DataError, match=r"splits would be mixed; name its folder, .*books/1\.10\.0"):
+        read_texts(tmp_path / "books")
     with pytest.raises(DataError, match=r"'test'.*validation"):
         read_texts(tmp_path, **keys, eval_split="test")
     with pytest.raises(DataError, match="no prepared TFDS dataset c4/en"):
@@ -172,6 +195,8 @@ def test_hugging_face_datasets_stream_and_resume(tmp_path, monkeypatch):
     config = configure(dataset_type="hf", max_target_length=128, data_streams=2, **keys)
     whole, _ = train(config)
     assert len(support.pairs_in(whole)) == sum(len(text.encode()) + 1 for text in TEXTS[:20])
+    assert read_texts("", **keys, hf_eval_files=f"{folder}/valid*") == TEXTS[20:]
+    assert read_texts("", **keys) == TEXTS[:20]
     first, position = train(config, steps=3, hosts=2)
     support.assert_same(first + train(config, position=position)[0], whole)
     assert "secret" not in describe_data(config) + json.dumps(position)
@@ -233,6 +258,24 @@ def test_no_flipped_byte_or_cut_in_a_tfrecord_goes_unnoticed(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(DataError, match=r"a\.tfrecord, the record at byte \d+: .*(checksum|truncated)"):
             train(config)
+
+
+def test_a_flipped_byte_or_cut_in_an_array_record_is_named(tmp_path):
+    path = tmp_path / "a.array_record"
+    support.write_array_record(path, TEXTS)
+    content = path.read_bytes()
+    for damaged in content[:1000] + bytes([content[1000] ^ 4]) + content[1001:], content[:-100]:
+        path.write_bytes(damaged)
+        with pytest.raises(DataError, match=r"a\.array_record"):
+            read_texts(path)
+
+
+def test_a_parquet_file_names_its_columns_and_its_bad_row(tmp_path):
+    support.write_parquet(tmp_path / "a.parquet", [*TEXTS, None], "body")
+    with pytest.raises(DataError, match=r"a\.parquet: there is no column 'text', only \['body', 'id'\]"):
+        read_texts(tmp_path)
+    with pytest.raises(DataError, match=r"a\.parquet, row 31: expected text"):
+        read_texts(tmp_path, train_data_columns=["body"])
 
 
 @pytest.mark.parametrize("name", [*LAYOUTS, "a.tfrecord"])

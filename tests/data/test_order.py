@@ -96,16 +96,20 @@ def test_a_run_goes_on_with_more_epochs_another_batch_size_and_a_moved_folder(tm
         train(config, batch_size=2, position=position)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"data_shuffle_seed": 1}, {"max_target_length": 16}, {"packing": False}, {"data_streams": 2}],
-    ids=str,
-)
+def test_a_run_goes_on_with_longer_rows_and_without_packing(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
+    first, position = train(configure(path), steps=9)
+    rest, _ = train(configure(path, max_target_length=12, packing=False), position=position)
+    assert pairs_in(first + rest) == pairs_in(train(configure(path))[0])
+
+
+@pytest.mark.parametrize("change", ["data_shuffle_seed=1", "enable_data_shuffling=false", "data_streams=2"])
 def test_a_position_is_refused_under_other_settings(tmp_path, change):
     path = write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
     _, position = train(configure(path), steps=2)
-    with pytest.raises(DataError, match=f"saved with {next(iter(change))}="):
-        train(configure(path, **change), position=position)
+    key, value = change.split("=")
+    with pytest.raises(DataError, match=f"saved with {key}="):
+        train(configure(path, **{key: value}), position=position)
 
 
 @pytest.mark.parametrize("documents", [DOCUMENTS[::-1], DOCUMENTS[:100]], ids=["reordered", "halved"])
@@ -132,13 +136,21 @@ def test_a_run_stops_at_a_broken_line_and_resumes_once_it_is_mended(tmp_path):
     assert_same(before + train(config, position=data.position())[0], train(config)[0])
 
 
+def test_all_the_text_before_a_broken_line_is_trained_on(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text(jsonl(["x" * 1023] * 100) + "{")
+    config = configure(path, enable_data_shuffling=False, max_target_length=1024)
+    assert len(pairs_in(train(config, steps=25)[0])) == 100 * 1024
+    with pytest.raises(DataError, match="line 101"):
+        train(config, steps=26)
+
+
 @pytest.mark.usefixtures("small_blocks")
 def test_a_position_of_version_1_still_means_the_same_place(tmp_path):
     config = configure(write_jsonl(tmp_path / "a.jsonl", numbered([6] * 300)), data_streams=1)
     stored = json.loads("""{
         "version": 1, "count": 1, "batches": 41,
-        "settings": {"data_shuffle_seed": 0, "enable_data_shuffling": true, "max_target_length": 8,
-                     "packing": true},
+        "settings": {"data_shuffle_seed": 0, "enable_data_shuffling": true},
         "sources": [{"fingerprint": 3504525088, "weight": 1.0, "size": 13593}],
         "streams": {"0": {"used": 3, "cursors": [
             {"epoch": 0, "group": 3, "offsets": [1096, 1741, 3203, 8938], "earlier": 0,
@@ -165,6 +177,17 @@ def test_a_mixture_keeps_its_weights_until_every_part_is_read(tmp_path, streams)
     first, position = train(config, steps=9, hosts=2)
     assert_same(first + train(config, position=position)[0], whole)
     assert pairs_in(support.evaluate(config)) == pairs_of(documents)
+
+
+def test_a_mixture_may_join_text_and_token_rows(tmp_path):
+    text, ids = write_jsonl(tmp_path / "a.jsonl", ["ab"]), write_jsonl(tmp_path / "b.jsonl", [[300, 301]])
+    assert pairs_in(train(configure(f"{text};{ids}"))[0]) == [(256, 97), (97, 98), (98, 257), (300, 301)]
+
+
+def test_the_built_in_corpus_resumes_exactly():
+    config = configure(max_target_length=1024)
+    first, position = train(config, steps=3)
+    assert_same(first + train(config, steps=3, position=position)[0], train(config, steps=6)[0])
 
 
 def test_synthetic_data_is_full_seeded_and_the_same_on_any_hosts():

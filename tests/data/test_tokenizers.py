@@ -12,6 +12,7 @@ from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import load_tokenizer, with_special_tokens
 from maxtrain.errors import DataError
 from tests.data.support import configure, pairs_in, train, write_jsonl
+from tests.support import tiny
 
 TEXTS = [
     "the cat sat",
@@ -138,6 +139,12 @@ def test_training_is_quiet_repeatable_and_takes_any_text(tmp_path, capfd, text):
     assert (tmp_path / "one/tokenizer.model").read_bytes() == (tmp_path / "two/tokenizer.model").read_bytes()
     assert tokenizer.vocab_size <= 300 and tokenizer.decode(tokenizer.encode(text)) == text
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_built_in_corpus_outlasts_a_tiny_run():
+    config = tiny()
+    batches, _ = train(config, batch_size=config.per_device_batch_size, steps=config.steps)
+    assert len(batches) == config.steps and batches[-1]["segment_ids"].all()
 
 
 def test_a_tokenizer_larger_than_the_vocabulary_is_refused():
