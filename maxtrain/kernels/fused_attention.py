@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
 
 from maxtrain.kernels import attention
 from maxtrain.kernels.attention import AttentionRequest, Context, Keys, Queries, Segments, Sinks, Values
@@ -49,23 +49,18 @@ def _splash_limits(request: AttentionRequest) -> list[str]:
     return [] if request.chip.platform == "tpu" else ["it needs a TPU"]
 
 
-def cudnn(
-    request: AttentionRequest,
-    q: Queries,
-    k: Keys,
-    v: Values,
-    segments: Segments,
-    sinks: Sinks,
+def _cudnn(
+    request: AttentionRequest, q: Queries, k: Keys, v: Values, segments: Segments, sinks: Sinks
 ) -> Context:
     length = q.shape[1]
     q, k, v = (attention.pad_length(x, _LANES) for x in (q, k, v))
     mask, window = None, (request.window - 1, 0) if request.window else None
     if segments is not None:
-        # cuDNN takes documents as a mask, shared by the heads, which then carries the window too.
-        mask = attention.full_mask(q.shape[1], request.window, attention.pad_length(segments, _LANES))[
-            :, None
-        ]
-        window = None
+        # Documents go in as a mask, which the heads share and which carries the window too. cuDNN also
+        # takes offsets, but JAX keeps that form private, it needs a bound on the documents in a row,
+        # and JAX 0.10 gives it the wrong strides for grouped heads.
+        padded = attention.pad_length(segments, _LANES)
+        mask, window = attention.full_mask(q.shape[1], request.window, padded)[:, None], None
     context = jax.nn.dot_product_attention(
         q,
         k,
@@ -76,13 +71,18 @@ def cudnn(
         local_window_size=window,
         implementation="cudnn" if request.chip.platform == "cuda" else "xla",  # the latter for tests
     )
-    return checkpoint_name(context[:, :length], "context")
+    return context[:, :length]
+
+
+def is_cudnn_forward(primitive: Primitive, *operands: object, **parameters: object) -> bool:
+    """A remat policy. What cuDNN's backward pass needs is made inside JAX, where we cannot name it."""
+    return primitive.name == "dot_product_attention_fwd_wrapper"
 
 
 def _cudnn_limits(request: AttentionRequest) -> list[str]:
     if request.chip.cuda_capability < 8:
         return ["it needs an NVIDIA GPU, Ampere or later"]
-    largest = 256 if request.chip.cuda_capability == 9 else 128
+    largest = 256 if request.chip.cuda_capability >= 9 else 128
     limits = {
         "it needs dtype=bfloat16": request.dtype != jnp.bfloat16,
         f"its head size is a multiple of 8 up to {largest}": request.head_dim % 8
@@ -93,4 +93,4 @@ def _cudnn_limits(request: AttentionRequest) -> list[str]:
 
 
 SPLASH = attention.AttentionBackend("splash", _splash, attention.EVERY_FEATURE, _splash_limits)
-CUDNN = attention.AttentionBackend("cudnn", cudnn, frozenset({"window", "segments"}), _cudnn_limits)
+CUDNN = attention.AttentionBackend("cudnn", _cudnn, frozenset({"window", "segments"}), _cudnn_limits)

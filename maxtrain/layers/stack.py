@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from maxtrain.kernels.fused_attention import is_cudnn_forward
 from maxtrain.layers.block import Block
 from maxtrain.layers.execution import Execution, Hidden, Tokens
 from maxtrain.layers.kv_cache import KVCache
@@ -97,6 +98,8 @@ class Stack(nnx.Module):
         call = Block.__call__
         if self.run.remat_policy != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*SAVED[self.run.remat_policy])
+            if "context" in SAVED[self.run.remat_policy]:
+                policy = jax.checkpoint_policies.save_from_both_policies(policy, is_cudnn_forward)
             # A scan already keeps XLA from merging the recomputation with the forward pass.
             call = jax.checkpoint(call, policy=policy, prevent_cse=not scanned or self.layout.period > 1)
         # Under jit, layers of one kind are traced and differentiated once.

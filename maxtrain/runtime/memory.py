@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
 from maxtrain.errors import ConfigError
+from maxtrain.runtime.chip import chip_of
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -39,9 +40,13 @@ def describe_memory(config: FrozenConfigDict, mesh: Mesh, needs: dict[str, int])
     return f"about {readable(sum(needs.values()) * copies)}{where} ({parts}){allowed}"
 
 
-def check_memory(config: FrozenConfigDict, mesh: Mesh, needs: dict[str, int]) -> None:
+def fits(config: FrozenConfigDict, mesh: Mesh, needs: dict[str, int]) -> bool:
     limit = _limit(config, mesh)
-    if limit and sum(needs.values()) * _sharing(mesh) > limit:
+    return not limit or sum(needs.values()) * _sharing(mesh) <= limit
+
+
+def check_memory(config: FrozenConfigDict, mesh: Mesh, needs: dict[str, int]) -> None:
+    if not fits(config, mesh, needs):
         mend = "Use more devices" if not _is_cpu(mesh) else "On CPU the limit is half of the machine's memory"
         raise OutOfMemory(
             f"Not enough memory: this run needs {describe_memory(config, mesh, needs)}.\n"
@@ -62,6 +67,8 @@ def _sharing(mesh: Mesh) -> int:
 def _limit(config: FrozenConfigDict, mesh: Mesh) -> float | None:
     if config.memory_limit_gb:
         return config.memory_limit_gb * 1e9 if config.memory_limit_gb > 0 else None
+    if not chip_of(mesh).present:
+        return getattr(mesh.devices.flat[0], "device_memory_bytes_limit", None)
     if not _is_cpu(mesh):
         return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
     texts = [Path(file).read_text().strip() for file in _CONTAINER_LIMITS if Path(file).exists()]
