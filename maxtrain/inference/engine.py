@@ -16,7 +16,7 @@ from maxtrain.checkpoints.loading import describe_weights
 from maxtrain.errors import ConfigError
 from maxtrain.inference.model import Prepared, ServingModel
 from maxtrain.inference.sampling import sample
-from maxtrain.kernels import thin_matmul
+from maxtrain.kernels import cpu_decoding
 from maxtrain.layers.execution import Tokens
 from maxtrain.layers.kv_cache import KVCache
 from maxtrain.models.summary import describe_model, format_summary
@@ -75,8 +75,8 @@ class Engine:
             "cache": f"{self.slots} x {self.length} tokens in {stored}",
             "memory": describe_memory(config, self.mesh, self.needs),
         }
-        if model.transposed and not config.dry_run and (obstacle := thin_matmul.obstacle()):
-            lines["slower"] = f"steps use XLA's matmul. Ours needs a C++ compiler ({obstacle})"
+        if model.transposed and not config.dry_run and (obstacle := cpu_decoding.obstacle()):
+            lines["slower"] = f"steps use XLA's kernels, because ours need a C++ compiler ({obstacle})"
         return format_summary(lines | more)
 
     def load(self) -> State:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxtrain.kernels import thin_matmul as thin
+from maxtrain.kernels import cpu_decoding
 from maxtrain.kernels.matmul import product
 from maxtrain.quant.dot import Dimensions
 from maxtrain.quant.formats import quantize
@@ -35,8 +35,13 @@ class Matrix:
         return self
 
     def is_thin(self, rows: int) -> bool:
-        few = rows <= thin.MOST_ROWS * math.prod(self.values.shape[:-2])
-        return self.transposed and few and self.values.dtype in thin.TYPES and not thin.obstacle()
+        few = rows <= cpu_decoding.MOST_ROWS * math.prod(self.values.shape[:-2])
+        return (
+            self.transposed
+            and few
+            and self.values.dtype in cpu_decoding.TYPES
+            and not cpu_decoding.obstacle()
+        )
 
     def times(self, chip: Chip, x: Array) -> Array:
         """`x @ self`, in float32."""
@@ -45,7 +50,7 @@ class Matrix:
             return replace(self, scale=None).times(chip, values).astype(jnp.float32) * scale * self.scale[0]
         rows = math.prod(x.shape[:-1])
         if self.is_thin(rows):
-            return thin.thin_matmul(x.reshape(rows, -1), self.values, jnp.array([rows])).reshape(
+            return cpu_decoding.matmul(x.reshape(rows, -1), self.values, jnp.array([rows])).reshape(
                 *x.shape[:-1], -1
             )
         if rows == 1 and chip.platform == "cpu":  # XLA multiplies two rows several times as fast as one
@@ -69,7 +74,7 @@ class MatrixGroupedMatmul(GroupedMatmul):
     def __call__(self, rows: Array, weights: Any, sizes: Array) -> Array:
         x, scale = (rows, None) if weights.scale is None else quantize(rows, weights.values.dtype, (1,))
         if weights.is_thin(len(rows)):
-            y = thin.thin_matmul(x, weights.values, sizes)
+            y = cpu_decoding.matmul(x, weights.values, sizes)
         else:
             y = self.kernel.multiply(x, weights.values, sizes, weights.transposed)
         if scale is not None:

@@ -30,6 +30,9 @@ def sample(
             best = jnp.where(before < config.decode_sampling_nucleus_p, best, -jnp.inf)
         return tokens[jax.random.categorical(key, best)]
 
-    greedy = strategy == "greedy" or not temperature
-    tokens = logits.argmax(-1) if greedy else jax.vmap(draw)(logits, seeds, positions)
+    if strategy == "greedy" or not temperature:  # argmax, in a form that XLA vectorizes on CPU
+        vocab = logits.shape[1]
+        tokens = jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(vocab), vocab).min(-1)
+    else:
+        tokens = jax.vmap(draw)(logits, seeds, positions)
     return jnp.where(jnp.isfinite(logits.sum(-1)), tokens, NOT_FINITE)

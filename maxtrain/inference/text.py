@@ -83,7 +83,7 @@ def encode_prompt(config: FrozenConfigDict, tokenizer: Tokenizer, prompt: str) -
 def new_text(tokenizer: Tokenizer, prompt: Sequence[int], new: Sequence[int]) -> str:
     """Decoded with the prompt, since alone a first word would lose its leading space."""
     whole = tokenizer.decode([*prompt, *new])
-    return whole[len(os.path.commonprefix([tokenizer.decode(prompt), whole])) :]
+    return whole[len(os.path.commonprefix([tokenizer.decode(prompt), whole])) :]  # noqa: RUF071 (not paths)
 
 
 def _as_chat(tokenizer: Tokenizer, prompt: str) -> str:

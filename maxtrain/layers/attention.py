@@ -6,6 +6,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from maxtrain.kernels import cpu_decoding
 from maxtrain.kernels.attention import AttentionRequest
 from maxtrain.kernels.decode_attention import Stored, decode_attention
 from maxtrain.kernels.sharded_attention import attend
@@ -56,7 +57,8 @@ class BaseAttention(nnx.Module):
         """The context of one token per slot, from the cache."""
         request = request_for(self.spec, self.run, segments=False)
         sinks = None if self.sinks is None else self.sinks[...]
-        return decode_attention(request, [q[:, 0] for q in queries], keys, values, held, sinks)[:, None]
+        kernel = cpu_decoding.attention if cpu_decoding.serves(self.run.mesh) else decode_attention
+        return kernel(request, [q[:, 0] for q in queries], keys, values, held, sinks)[:, None]
 
     def project(self, context: Array) -> Hidden:
         context = self.run.constrain(context.reshape(*context.shape[:2], -1), "heads")
