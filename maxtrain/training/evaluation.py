@@ -21,6 +21,15 @@ from maxtrain.training.feed import feed
 from maxtrain.training.loss import cross_entropy
 
 
+def describe_evaluation(config: FrozenConfigDict) -> str:
+    """The line of a training run's summary; empty if no key speaks of evaluation."""
+    if config.eval_interval > 0:
+        data = describe_data(config, evaluation=True)
+        return f"{data} (the training data, unless it has splits)" if data == describe_data(config) else data
+    keys = ("eval_dataset_path", "eval_dataset_name", "hf_eval_files", "eval_per_device_batch_size")
+    return "none, until eval_interval is set" * (any(config[key] for key in keys) or config.eval_steps > 0)
+
+
 class Evaluator:
     def __init__(self, config: FrozenConfigDict, mesh: Mesh):
         self.config = config

@@ -14,7 +14,7 @@ from maxtrain.models.summary import describe_model, format_summary
 from maxtrain.runtime import allocator, process
 from maxtrain.runtime.memory import bytes_per_device, check_memory, describe_memory
 from maxtrain.runtime.mesh import build_mesh
-from maxtrain.training.evaluation import Evaluator
+from maxtrain.training.evaluation import Evaluator, describe_evaluation
 from maxtrain.training.footprint import training_needs
 from maxtrain.training.loop import Loop
 from maxtrain.training.run_folder import RunFolder, replace_file
@@ -26,6 +26,7 @@ def describe_training(step: TrainStep) -> dict[str, str]:
     config, (rows, microbatches, length) = step.config, step.batch.shape
     return describe_model(config, step.blueprint, has_segments(config)) | {
         "data": describe_data(config),
+        "evaluation": describe_evaluation(config),
         "batch": f"{f'{microbatches} microbatches of ' * (microbatches > 1)}{rows} sequences of {length} tokens, "
         f"for {config.steps} steps with {config.opt_type}",
     }
@@ -72,7 +73,6 @@ def _train(step: TrainStep, folder: RunFolder, start: StartingPoint) -> dict[str
     tokenizer = start.tokenizer()
     evaluator = Evaluator(config, mesh) if config.eval_interval > 0 else None
     if evaluator:
-        process.say(format_summary({"evaluation": describe_data(config, evaluation=True)}))
         evaluator.check_data(tokenizer)
 
     with contextlib.closing(start.data(tokenizer, step.batch)) as data:

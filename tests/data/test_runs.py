@@ -5,6 +5,7 @@ import pytest
 from maxtrain.errors import DataError
 from maxtrain.evaluate import evaluate
 from maxtrain.train import train
+from maxtrain.training.evaluation import describe_evaluation
 from tests.data.support import SMALL_MODEL, jsonl, write_jsonl
 from tests.support import command, read_metrics, tiny
 
@@ -41,6 +42,19 @@ def test_a_mistake_in_the_evaluation_data_shows_before_the_first_step(tmp_path, 
     with pytest.raises(DataError, match="missing does not exist"):
         train(tiny(**keys_for(tmp_path, eval_interval=300, eval_dataset_path=tmp_path / "missing")))
     assert "completed step" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"eval_dataset_path": "b.txt"}, "none, until eval_interval is set"),
+        ({"eval_interval": 5}, "a.txt (the training data, unless it has splits)"),
+        ({"eval_interval": 5, "eval_dataset_path": "b.txt"}, "b.txt"),
+        ({}, ""),
+    ],
+)
+def test_the_summary_says_what_is_evaluated(keys, words):
+    assert describe_evaluation(tiny(dataset_path="a.txt", **keys)) == words
 
 
 def test_a_run_that_meets_damage_saves_exits_non_zero_and_resumes_once_it_is_mended(tmp_path):
