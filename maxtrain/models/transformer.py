@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from maxtrain.kernels.attention import cap, first_visible
 from maxtrain.kernels.matmul import dot_general_for
 from maxtrain.layers.block import dropout
+from maxtrain.layers.embedding import look_up
 from maxtrain.layers.execution import Execution, Hidden, Tokens
 from maxtrain.layers.kv_cache import KVCache
 from maxtrain.layers.linear import normal
@@ -16,7 +17,6 @@ from maxtrain.layers.moe import MoeStats
 from maxtrain.layers.norm import RMSNorm
 from maxtrain.layers.specs import ModelSpec
 from maxtrain.layers.stack import Stack
-from maxtrain.runtime.mesh import constrain
 
 Ids = Int[Array, "batch length"]
 Logits = Float[Array, "batch length vocab"]
@@ -57,8 +57,7 @@ class Transformer(nnx.Module):
         self, ids: Ids, tokens: Tokens, caches: list[KVCache] | None = None
     ) -> tuple[Hidden, MoeStats | None]:
         """Everything before the output head."""
-        # Gathered for use like any weight. Left to itself, XLA copies the whole batch to every device.
-        x = jnp.take(constrain(self.run.mesh, self.embedding[...], "vocab", None), ids, axis=0)
+        x = look_up(self.run.mesh, self.embedding[...], ids)
         if self.spec.embedding_scale:
             x = x.astype(jnp.float32) * self.spec.embedding_scale
         x = self.run.constrain(x.astype(self.run.dtype))

@@ -16,10 +16,11 @@ from jaxtyping import Float, Int
 
 from maxtrain.kernels.attention import cap
 from maxtrain.kernels.matmul import product
+from maxtrain.layers.embedding import tokens_should_move
 from maxtrain.layers.execution import Execution, Hidden
 from maxtrain.models.transformer import Transformer
 from maxtrain.runtime.chip import Chip
-from maxtrain.runtime.mesh import partition, split_of
+from maxtrain.runtime.mesh import partition, split_of, ways
 
 Arrays = tuple[Array, ...]
 
@@ -46,7 +47,7 @@ def cross_entropy(
 
 def chunk_tokens(chip: Chip, tokens: int, vocab: int) -> int:
     """Every chunk adds to the whole head's gradient, so small chunks cost time, and large ones memory."""
-    most = max(256, 2 ** (23 if chip.platform == "cpu" else 27) // vocab)
+    most = max(256, 2 ** (25 if chip.platform == "cpu" else 27) // vocab)
     return -(-tokens // -(-tokens // most))
 
 
@@ -72,25 +73,35 @@ def _on_mesh(head: _Head, with_gradients: bool, hidden: Array, kernel: Array, *l
     by_token = split_of(mesh, "batch", hidden.shape[0]) + split_of(mesh, "length", hidden.shape[1])
     by_vocab = split_of(mesh, "vocab", kernel.shape[1])
     by_width = tuple(axis for axis in split_of(mesh, "embed", len(kernel)) if axis in by_token)
+    # With few tokens the head is not gathered: each device takes all of theirs and a part of the vocabulary.
+    few = tokens_should_move(mesh, hidden.shape[:2], kernel.shape[1], by_width)
+    shared = by_width if few and kernel.shape[1] % ways(mesh, by_vocab + by_width) == 0 else ()
 
-    def on_device(*inputs: Array) -> Arrays:
-        sums, gradients = _in_chunks(head, with_gradients, by_vocab, *inputs)
+    def on_device(x: Array, kernel: Array, *labels: Array) -> Arrays:
+        if shared:
+            x, *labels = lax.all_gather((x, *labels), shared, tiled=True)  # type: ignore[assignment]
+            kernel = lax.all_to_all(kernel, shared, split_axis=1, concat_axis=0, tiled=True)
+        sums, gradients = _in_chunks(head, with_gradients, by_vocab + shared, x, kernel, *labels)
+        sums = lax.psum(sums, tuple(axis for axis in by_token if axis not in shared))
         if not with_gradients:
-            return lax.psum(sums, by_token)
+            return sums
         d_hidden, d_kernel = gradients
-        if by_width:
+        if shared:
+            d_hidden = lax.psum_scatter(d_hidden, shared, tiled=True)
+            d_kernel = lax.all_to_all(d_kernel, shared, split_axis=0, concat_axis=1, tiled=True)
+        elif by_width:
             d_kernel = lax.psum_scatter(d_kernel, by_width, tiled=True)
         d_kernel = lax.psum(d_kernel, tuple(axis for axis in by_token if axis not in by_width))
         d_hidden = lax.psum(d_hidden.astype(hidden.dtype), by_vocab)
         if by_width:  # or XLA scatters it last, and holds all of it through the layers' backward pass
             d_hidden, d_kernel = lax.optimization_barrier((d_hidden, d_kernel))
-        return *lax.psum(sums, by_token), d_hidden, d_kernel.astype(kernel_dtype)
+        return *sums, d_hidden, d_kernel.astype(kernel_dtype)
 
     inputs = hidden, kernel.astype(hidden.dtype), *labels
     if mesh.size == 1:
         return on_device(*inputs)
     tokens, whole = partition(mesh, hidden.shape[:2], ("batch", "length")), PartitionSpec()
-    in_specs = tokens, PartitionSpec(None, by_vocab or None), tokens, tokens
+    in_specs = tokens, PartitionSpec(shared or None, by_vocab or None), tokens, tokens
     out_specs = (whole, whole, tokens, PartitionSpec(by_width or None, by_vocab or None))[
         : 2 + 2 * with_gradients
     ]
