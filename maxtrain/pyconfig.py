@@ -12,12 +12,12 @@ from absl import logging
 from ml_collections import FrozenConfigDict
 
 from maxtrain.config import checks, files, maxtext, values
-from maxtrain.config.keys import all_keys, architecture_keys
+from maxtrain.config.keys import all_keys
+from maxtrain.config.notices import notices_for
 from maxtrain.config.saving import to_dict
 from maxtrain.config.tiny import tiny_values
 from maxtrain.config.weights import brought_by_weights
 from maxtrain.errors import ConfigError
-from maxtrain.models.registry import model_spec
 
 __all__ = ["initialize", "to_dict"]
 
@@ -60,7 +60,8 @@ def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[Fr
 
     config = FrozenConfigDict(merged)
     checks.check(config)
-    return config, notices + _notices(merged, asked, values.merge(defaults, preset, brought))
+    standing = {key: value for key, value in asked.items() if merged[key] == value}
+    return config, [*notices, *notices_for(config, standing, values.merge(defaults, preset, brought))]
 
 
 def _split_arguments(arguments: list[str]) -> tuple[str, list[Values]]:
@@ -99,25 +100,3 @@ def _tiny(below: Values, on_line: Values, brought: Values, notices: list[str]) -
     notices.append("tiny=true sets the run's size only; the architecture is that of the weights named.")
     tiny = tiny_values(below, {"vocab_size": brought["vocab_size"], **on_line})
     return {key: brought.get(key, value) for key, value in tiny.items()}
-
-
-def _notices(merged: Values, asked: Values, unasked: Values) -> list[str]:
-    """What was accepted, yet does not do what a user may expect."""
-    notices = []
-    if ignored := [key for key in asked if key in maxtext.NO_EFFECT]:
-        notices.append(f"These MaxText keys have no effect here: {', '.join(ignored)}.")
-    spec = model_spec(FrozenConfigDict(merged))
-
-    def is_unused(key: str) -> bool:
-        try:
-            return model_spec(FrozenConfigDict(merged | {key: unasked[key]})) == spec
-        except ConfigError:
-            return False
-
-    shaping = set(architecture_keys()) - {"decoder_block", "max_position_embeddings"}
-    changed = [key for key in asked if key in shaping and unasked[key] != merged[key] == asked[key]]
-    if unused := [key for key in changed if is_unused(key)]:
-        notices.append(f"These keys have no effect on this architecture: {', '.join(unused)}.")
-    if merged["decoder_block"] == "gemma2" and "base_num_decoder_layers" in changed:
-        notices.append("base_num_decoder_layers counts layers here; MaxText's gemma2 counts pairs of layers.")
-    return notices

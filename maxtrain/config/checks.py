@@ -61,13 +61,16 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
     if c.steps == -1:
         yield "steps=-1 means learning_rate_schedule_steps, which is -1 too. Set one of them."
     if c.lr_schedule_type == "wsd" and c.warmup_steps_fraction + c.wsd_decay_steps_fraction > 1:
-        yield f"{_show(c, 'warmup_steps_fraction')} and {_show(c, 'wsd_decay_steps_fraction')} add up to over 1."
+        yield f"{_show(c, 'warmup_steps_fraction')} plus {_show(c, 'wsd_decay_steps_fraction')} is over 1."
     if c.profiler and c.skip_first_n_steps_for_profiler >= c.steps > 0:
-        yield f"{_show(c, 'skip_first_n_steps_for_profiler')} leaves nothing of {_show(c, 'steps')} to profile."
+        yield f"{_show(c, 'skip_first_n_steps_for_profiler')} skips all of {_show(c, 'steps')}."
     if c.cpu_devices and c.hardware not in ("", "cpu"):
         yield f"{_show(c, 'cpu_devices')} needs hardware=cpu, not {_show(c, 'hardware')}."
     if c.run_name.startswith("/") or ".." in c.run_name.split("/"):
         yield f"{_show(c, 'run_name')} must stay inside base_output_directory. Set that key to move the run."
+    for name, fewest in ("train_data_columns", 1), ("eval_data_columns", 0):
+        if not fewest <= len(c[name]) <= 1:
+            yield f"{name}={list(c[name])} must name one column."
     for pattern in c.adamw_mask:
         try:
             re.compile(pattern)

@@ -16,6 +16,7 @@ BUNDLED = (
 )
 BASE = BUNDLED / "base.yml"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_FORM = "Write `key: value`, with plain spaces: no tabs and no no-break spaces."
 
 
 def suggest(name: str, known: list[str]) -> str:
@@ -27,7 +28,7 @@ def locate(name: str, notices: list[str], beside: Path | None = None) -> Path:
     """A path as given, else the bundled file of that name. `beside` is the file that includes it."""
     given = Path(os.path.expanduser(name))
     here = [given] if beside is None else [beside.parent / given, given]
-    for path in (*here, BUNDLED / given, BUNDLED.parent / given):
+    for path in (*here, *(BUNDLED / folder / given for folder in (".", "..", "models", "workloads"))):
         # A file called base.yml that includes base.yml means ours.
         if path.is_file() and not (given.name == "base.yml" and path.resolve() == beside):
             return path.resolve()
@@ -46,7 +47,8 @@ def read_chain(path: Path, notices: list[str]) -> list[tuple[Path, dict[str, Any
         if any(path == seen for seen, _ in chain):
             loop = " -> ".join(str(file) for file in [*(seen for seen, _ in chain), path])
             raise ConfigError(f"base_config makes an include loop: {loop}")
-        values = read_file(path)
+        if not (values := read_file(path)):
+            notices.append(f"{path} is empty.")
         parent = values.pop("base_config", None)
         chain.append((path, values))
         if not isinstance(parent, str | None):
@@ -61,7 +63,7 @@ def read_file(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     if not isinstance(values, dict | None):
-        raise ConfigError(f"{path} must hold `key: value` lines.")
+        raise ConfigError(f"{path} holds no keys. {_FORM}")
     return values or {}
 
 
@@ -72,7 +74,7 @@ def parse(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         # Its own message quotes the line, which may hold a token.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.") from None
+        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}. {_FORM}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return None if node is None else _plain(node, source, depth=0)

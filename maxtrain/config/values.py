@@ -25,8 +25,12 @@ def typed(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     for name, value in given.items():
         if name.startswith("env."):
             name, value = "env", {name.removeprefix("env."): value}
+        if name in maxtext.ALIASES and value in ("", None):
+            continue  # MaxText's files list these keys empty, which must not clear ours.
         try:
             key = _find(name)
+            if key.name != name and given.get(key.name):
+                raise ConfigError(f"{name} is another name for {key.name}. Keep one.")
             values = merge(values, {key.name: _convert(key, value)})
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}" if source else str(error)) from None

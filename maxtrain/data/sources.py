@@ -124,10 +124,7 @@ class Selection:
 
     @property
     def _column(self) -> str:
-        columns = self._choose("train_data_columns", "eval_data_columns")
-        if len(columns) != 1:
-            raise DataError(f"train_data_columns and eval_data_columns take one column, not {list(columns)}")
-        return columns[0]
+        return self._choose("train_data_columns", "eval_data_columns")[0]
 
     def describe(self) -> str:
         match self._kind:

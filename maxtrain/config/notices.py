@@ -1,0 +1,77 @@
+"""Says which keys were accepted, yet do nothing beside the others."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ml_collections import FrozenConfigDict
+
+from maxtrain.config import maxtext
+from maxtrain.config.keys import architecture_keys
+from maxtrain.config.saving import to_dict
+from maxtrain.errors import ConfigError
+from maxtrain.models.registry import model_spec
+
+_FILES = "dataset_path dataset_name eval_dataset_name"
+_HF = "hf_path hf_name hf_data_dir hf_train_files hf_eval_files"
+_PARTS = "train_split eval_split train_data_columns eval_data_columns"
+_ROWS = "tokenizer_path tokenizer_type add_bos add_eos max_segments_per_seq num_epoch data_streams"
+_ADAM = "adam_b1 adam_b2 adam_eps adam_weight_decay adamw_mask mu_dtype"
+
+
+def notices_for(config: FrozenConfigDict, asked: dict[str, Any], unasked: dict[str, Any]) -> Iterator[str]:
+    """`asked` holds the user's keys that stand, and `unasked` what they would have been otherwise."""
+    if ignored := [key for key in asked if key in maxtext.NO_EFFECT]:
+        yield f"These MaxText keys have no effect here: {', '.join(ignored)}."
+    changed = [key for key in unasked if key in asked and asked[key] != unasked[key]]
+    if unused := _unused_by_architecture(config, {key: unasked[key] for key in changed}):
+        yield f"These keys have no effect on this architecture: {', '.join(unused)}."
+    if config.decoder_block == "gemma2" and "base_num_decoder_layers" in changed:
+        yield "base_num_decoder_layers counts layers here; MaxText's gemma2 counts pairs of layers."
+
+    left = [key for key in changed if asked[key] is not False]  # what is off anyway was honoured
+    for holds, when, keys in _switched_off(config):
+        if holds and (idle := [key for key in left if key in keys.split()]):
+            yield f"These keys have no effect {when}: {', '.join(idle)}."
+            left = [key for key in left if key not in idle]
+
+
+def _unused_by_architecture(config: FrozenConfigDict, unasked: dict[str, Any]) -> list[str]:
+    """Puts the keys back one after another, since each of two may stand in for the other."""
+    spec, unused = model_spec(config), {}
+    for key in architecture_keys():
+        if key in unasked and key not in ("decoder_block", "max_position_embeddings"):
+            trial = unused | {key: unasked[key]}
+            try:
+                unused = trial if model_spec(FrozenConfigDict(to_dict(config) | trial)) == spec else unused
+            except ConfigError:
+                continue
+    return list(unused)
+
+
+def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
+    """Whether a feature is off, the words for that, and its keys."""
+    no_files = not (c.dataset_path or c.eval_dataset_path)
+    hf = c.dataset_type == "hf" or (c.hf_path and not (c.dataset_type or c.dataset_path))
+    synthetic, dense = c.dataset_type == "synthetic", not any(block.moe for block in model_spec(c).layers)
+    return [
+        (synthetic and not c.eval_dataset_path, "on synthetic data", f"{_FILES} {_HF} {_PARTS} {_ROWS}"),
+        (synthetic, "on synthetic data", "dataset_path train_split num_epoch data_streams"),
+        (hf, "on a Hugging Face dataset", "dataset_path" if c.eval_dataset_path else _FILES),
+        (not hf, "without dataset_type=hf", _HF),
+        (no_files and not hf, "without a dataset_path", f"{_FILES} {_PARTS}"),
+        (c.eval_dataset_path, "beside eval_dataset_path", "hf_eval_files"),
+        (c.tokenizer_type == "bytes", "with tokenizer_type=bytes", "tokenizer_path"),
+        (not c.packing, "with packing=false", "max_segments_per_seq"),
+        (not (c.enable_data_shuffling or synthetic), "with enable_data_shuffling=false", "data_shuffle_seed"),
+        (c.eval_interval > c.steps, f"with steps={c.steps}", "eval_interval"),
+        (c.lr_schedule_type != "wsd", "on a cosine schedule", "wsd_decay_steps_fraction wsd_decay_style"),
+        (c.opt_type == "sgd", "with opt_type=sgd", _ADAM),
+        (c.opt_type != "muon", "without opt_type=muon", "muon_beta muon_weight_decay muon_consistent_rms"),
+        (not c.enable_dropout, "with enable_dropout=false", "dropout_rate"),
+        (dense, "on a model without experts", "load_balance_loss_weight capacity_factor"),
+        (not c.enable_checkpointing, "without checkpoints", "checkpoint_period max_num_checkpoints_to_keep"),
+        (not c.profiler, "without profiler=xplane", "skip_first_n_steps_for_profiler profiler_steps"),
+        (not c.compile_topology, "without a compile_topology", "compile_topology_num_slices"),
+        (not c.quantize_kvcache, "with quantize_kvcache=false", "kv_quant_axis kv_quant_dtype"),
+        (c.prompts_file, "beside prompts_file", "prompt"),
+    ]

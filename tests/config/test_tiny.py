@@ -1,0 +1,53 @@
+import pytest
+
+from maxtrain.config.keys import preset_names
+from maxtrain.data.tokenizers import load_tokenizer
+from maxtrain.models.registry import model_spec
+from tests.config.support import notices, parse, write
+
+
+def kinds_of_layer(config):
+    """What each layer has, leaving its sizes aside."""
+
+    def features(spec):
+        if hasattr(spec, "__dataclass_fields__"):
+            return tuple(features(getattr(spec, name)) for name in spec.__dataclass_fields__)
+        return spec if isinstance(spec, bool | str | None) else "present"
+
+    return [features(layer) for layer in model_spec(config).layers]
+
+
+@pytest.mark.parametrize("name", ["default", *preset_names()])
+def test_tiny_shrinks_a_preset_and_keeps_its_features(name):
+    full, tiny = parse(model_name=name), parse(model_name=name, tiny=True)
+    kinds = kinds_of_layer(tiny)
+    assert kinds == kinds_of_layer(full)[: len(kinds)] and set(kinds) == set(kinds_of_layer(full))
+    assert 2 <= len(kinds) <= 6 and tiny.base_emb_dim == 128 and tiny.vocab_size == 2048
+    assert tiny.max_target_length > tiny.max_prefill_predict_length >= 32
+    for layer in model_spec(tiny).layers:
+        assert layer.attention.kv_heads % 2 == 0 and layer.attention.head_dim <= 64
+        assert (layer.attention.window or 0) < tiny.max_target_length
+        assert not layer.moe or (layer.moe.router.experts == 8 and layer.moe.expert.hidden <= 128)
+
+
+def test_tiny_follows_the_command_line():
+    assert parse("model_name=gemma2-9b", "tiny=true", "max_target_length=8").sliding_window_size < 8
+    assert parse("model_name=mixtral-8x7b", "tiny=true", "ici_expert_parallelism=16").num_experts == 16
+    line = "tiny=true", "max_prefill_predict_length=128", "max_target_length=256"
+    assert parse(*line).inference_microbenchmark_prefill_lengths == "64,128"
+
+
+def test_the_vocabulary_covers_the_tokenizer(tmp_path):
+    words = ", ".join(f'"w{index}": {index}' for index in range(3000))
+    model = f'{{"type": "WordLevel", "vocab": {{{words}}}, "unk_token": "w0"}}'
+    path = write(tmp_path / "tokenizer.json", f'{{"version": "1.0", "model": {model}}}')
+    assert load_tokenizer(path).vocab_size == 3000
+    assert parse(tiny=True, tokenizer_path=path).vocab_size == 3072
+    assert parse(tiny=True, tokenizer_path=path, dataset_type="synthetic").vocab_size == 2048
+
+
+def test_tiny_says_which_keys_of_a_file_it_replaces(tmp_path):
+    mine = write(tmp_path / "mine.yml", "steps: 5\nhead_dim: 256\nadam_b1: 0.5\nlearning_rate: 1")
+    assert notices(mine, "tiny=true", "learning_rate=2") == [
+        f"tiny=true replaces these keys of {mine}: steps, head_dim."
+    ]
