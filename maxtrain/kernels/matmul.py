@@ -51,5 +51,6 @@ class CpuDotGeneral(CustomDotGeneral):
         return product(self.chip, lhs.astype(dtype), rhs.astype(dtype), dimensions)
 
 
-def dot_general_for(chip: Chip) -> Callable[..., Array]:
-    return CpuDotGeneral(chip) if chip.platform == "cpu" else lax.dot_general
+def dot_general_for(chip: Chip, devices: int = 1) -> Callable[..., Array]:
+    """XLA cannot keep an array split through `settled`, so a mesh of CPU devices takes the plain form."""
+    return CpuDotGeneral(chip) if chip.platform == "cpu" and devices == 1 else lax.dot_general

@@ -30,7 +30,7 @@ Weights = dict[str, Array]
 def execution(config: FrozenConfigDict, mesh: Mesh, *, training: bool, chip: Chip | None = None) -> Execution:
     chip, dtype = chip or chip_of(mesh), jnp.dtype(config.dtype)
     kernel = choose_grouped(chip, dtype, config.megablox and config.sparse_matmul and config.num_experts > 1)
-    dot_general, grouped = dot_general_for(chip), GroupedMatmul(kernel)
+    dot_general, grouped = dot_general_for(chip, mesh.size), GroupedMatmul(kernel)
     if config.quantization:
         check_chip(config.quantization, chip)
         dot_general = DOT_GENERALS[config.quantization](per_vector=not training)

@@ -70,7 +70,7 @@ class Transformer(nnx.Module):
 
     def logits(self, hidden: Hidden) -> Logits:
         dtype = self.run.logits_dtype
-        logits = dot_general_for(self.run.chip)(
+        logits = dot_general_for(self.run.chip, self.run.mesh.size)(
             hidden.astype(dtype),
             self.head_kernel().astype(dtype),
             (((2,), (0,)), ((), ())),
