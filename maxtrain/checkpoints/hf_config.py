@@ -51,12 +51,12 @@ def read_architecture(name: str, token: str = "") -> Keys:
 
 
 def open_model(name: str, token: str) -> tuple[HfForm, Keys]:
-    folder = fetch(name, token, CONFIG)
-    if not (folder / CONFIG).exists():
-        hint = " It looks like a run: use load_parameters_path." if (folder / "checkpoints").exists() else ""
-        raise CheckpointError(f"hf_model={name} holds no {CONFIG}.{hint}")
+    if not (file := fetch(name, token, CONFIG)):
+        raise CheckpointError(
+            f"hf_model={name} holds no {CONFIG}. For a run of ours, set load_parameters_path."
+        )
     try:
-        return _read(read_json(folder / CONFIG))
+        return _read(read_json(file))
     except ConfigError as error:
         raise ConfigError(f"hf_model={name}: in {CONFIG}, {error}.") from None
     except (TypeError, KeyError, AttributeError, ZeroDivisionError, ValueError) as error:
@@ -188,8 +188,11 @@ def _write(form: HfForm, keys: Keys) -> Options:
         elif not value and re.search("window|softcapping|rank", option):
             value = None
         options[option] = value
-    options |= {"rope_theta": keys["rope_max_timescale"], "rope_scaling": write_scaling(keys)}
-    return options | form.write(keys)
+    options |= form.write(keys)
+    if "rope_parameters" in options:
+        return options
+    options.setdefault("rope_scaling", write_scaling(keys))
+    return options | {"rope_theta": keys["rope_max_timescale"]}
 
 
 def _differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:

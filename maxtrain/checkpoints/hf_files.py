@@ -17,25 +17,27 @@ _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat
 _LONGEST_HEADER = 100_000_000  # the safetensors format's own limit
 
 
-def fetch(name: str, token: str, *files: str) -> epath.Path:
-    """The folder that `hf_model=name` means. From the hub, it holds those of `files` that exist."""
+def fetch(name: str, token: str, file: str) -> epath.Path | None:
+    """One file of the folder or hub model that `hf_model=name` means; None if it has no such file."""
     folder = absolute(name)
     if folder.is_dir():
-        return folder
+        return folder / file if (folder / file).exists() else None
     if folder.exists():
         raise CheckpointError(f"hf_model={name} is a file. Name the folder that holds {CONFIG}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise CheckpointError(f"hf_model={name} does not exist. Name a folder, or a model on the hub.")
-    import huggingface_hub
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return epath.Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=list(files), token=token or None)
-        )
+        return epath.Path(hf_hub_download(name, file, token=token or None))
     except Exception as error:  # The hub's client and its transports raise many kinds.
+        # Offline, the cache of a sharded model cannot say that there is no single file.
+        unknown = isinstance(error, errors.LocalEntryNotFoundError) and file != SINGLE
+        if isinstance(error, errors.EntryNotFoundError) and not unknown:
+            return None
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"hf_model={name} is not a folder, and the hub does not give it "
+            f"hf_model={name} is not a folder, and the hub does not give its {file} "
             f"({reason.replace(token, '...') if token else reason}).\n"
             "Check the name; a gated or private model needs hf_access_token."
         ) from None
@@ -74,24 +76,23 @@ class Tensor:
 
 
 def list_tensors(name: str, token: str) -> list[Tensor]:
-    folder = fetch(name, token, SINGLE, INDEX)
-    if (folder / SINGLE).exists():
-        return _header(folder / SINGLE)
-    if not (folder / INDEX).exists():
-        pickles = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth"))
+    if single := fetch(name, token, SINGLE):
+        return _header(single)
+    if not (index := fetch(name, token, INDEX)):
         raise CheckpointError(
             f"hf_model={name} holds neither {SINGLE} nor {INDEX}. Pickled weights, such as "
-            f"{(pickles or ['pytorch_model.bin'])[0]}, are never read, because they can run code: "
-            "save them again as safetensors."
+            "pytorch_model.bin, are never read, because they can run code: save them as safetensors."
         )
-    places = read_json(folder / INDEX).get("weight_map")
+    places = read_json(index).get("weight_map")
     shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-    if not shards or not all(re.fullmatch(r"[\w.-]+", shard) for shard in shards):
-        raise CheckpointError(f"{folder / INDEX} must have a weight_map that names files in its own folder.")
-    folder = fetch(name, token, *shards)
-    if missing := [shard for shard in shards if not (folder / shard).exists()]:
-        raise CheckpointError(f"hf_model={name} lacks {', '.join(missing)}, which {INDEX} names.")
-    return [tensor for shard in shards for tensor in _header(folder / shard)]
+    if not shards or not all(re.fullmatch(r"\w[\w.-]*", shard) for shard in shards):
+        raise CheckpointError(f"{index} must have a weight_map that names files in its own folder.")
+    tensors = []
+    for shard in shards:
+        if not (file := fetch(name, token, shard)):
+            raise CheckpointError(f"hf_model={name} lacks {shard}, which {INDEX} names.")
+        tensors += _header(file)
+    return tensors
 
 
 def _header(path: epath.Path) -> list[Tensor]:

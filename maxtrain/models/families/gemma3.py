@@ -31,9 +31,7 @@ def _read(options: Options) -> Keys:
 
 
 def _write(keys: Keys) -> Options:
-    ropes = write_ropes(keys)
-    older = {"rope_local_base_freq": ropes[SLIDING]["rope_theta"]}
-    return gemma2.write_scalar(keys) | older | {"rope_parameters": ropes}
+    return gemma2.write_scalar(keys) | {"rope_local_base_freq": write_ropes(keys)[SLIDING]["rope_theta"]}
 
 
 HF = HfForm(

@@ -104,7 +104,11 @@ HF = HfForm(
     # These matter only with per-layer inputs, or with layers that share keys and values.
     | dict.fromkeys(("vocab_size_per_layer_input", "use_double_wide_mlp")),
     keys={"hidden_act": None, "attention_k_eq_v": "share_kv_projections"},
-    only={"hidden_size_per_layer_input": (0, None), "use_bidirectional_attention": (None, "vision")},
+    only={
+        "rope_scaling": (None,),
+        "hidden_size_per_layer_input": (0, None),
+        "use_bidirectional_attention": (None, "vision"),
+    },
     read=_read,
     write=_write,
     names=lambda block: _NAMES,

@@ -1,0 +1,136 @@
+"""Writes a folder that transformers loads. The host holds one shard of it at a time."""
+
+import contextlib
+import functools
+import json
+import math
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from jax.experimental import multihost_utils
+
+from maxtrain.checkpoints.hf_files import CONFIG, INDEX, SINGLE
+from maxtrain.checkpoints.hf_names import Piece, pieces
+from maxtrain.errors import CheckpointError
+from maxtrain.layers.layout import unstacked_names
+from maxtrain.layers.specs import ModelSpec
+from maxtrain.models.blueprint import Weights
+from maxtrain.models.hf_form import HfForm, Options
+from maxtrain.runtime import process
+
+SHARD_BYTES = 2 * 10**9
+# What belongs to the model in a folder, and would be misread beside another. Other files are left alone.
+_MODEL_FILES = re.compile(
+    r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|chat_template\.jinja"
+    r"|vocab\.json|merges\.txt"
+)
+
+
+def check_destination(folder: epath.Path) -> None:
+    """An export replaces an earlier model, but not files that only have the same names."""
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"export_dir={folder} is a file. Name a folder.")
+    taken = _model_files(folder)
+    if taken and not any((folder / name).exists() for name in (SINGLE, INDEX)):
+        raise CheckpointError(
+            f"export_dir={folder} holds {taken[0].name}, but no model to replace. Name another folder."
+        )
+
+
+def write_model(
+    folder: epath.Path,
+    form: HfForm,
+    options: Options,
+    spec: ModelSpec,
+    weights: Weights,
+    write_tokenizer: Callable[[epath.Path], None] | None,
+) -> None:
+    """Every process calls this, and the leader writes."""
+    shards = _shards(form, spec, weights)
+    if not process.is_leader():
+        for _ in shards:
+            pass
+        return
+    with _replacing(folder) as staging:
+        if write_tokenizer:
+            write_tokenizer(staging)
+        places, size = {}, 0
+        for file, tensors in shards:
+            (staging / file).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+            places |= dict.fromkeys(tensors, file)
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            tensors.clear()
+        if SINGLE not in places.values():
+            index = {"metadata": {"total_size": size}, "weight_map": places}
+            (staging / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        (staging / CONFIG).write_text(json.dumps(options, indent=2) + "\n")
+
+
+def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+    """Each file's name and tensors."""
+    dtype = weights["embedding"].dtype
+    parts, shapes = defaultdict(list), {}
+    for weight, x in weights.items():
+        for piece in pieces(form, spec, weight, x.shape):
+            parts[piece.tensor].append((weight, piece))
+            shapes[piece.tensor] = piece.shape
+    for layer, block in enumerate(spec.layers):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in form.empty(block).items()}
+
+    @functools.lru_cache(2)  # A fused tensor draws on two weights.
+    def on_host(weight: str, *place: int) -> np.ndarray:
+        x = weights[weight][place] if place else weights[weight]
+        return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+
+    def assemble(name: str, parts: list[tuple[str, Piece]]) -> np.ndarray:
+        tensor = np.empty(shapes[name], dtype)
+        for weight, piece in parts:
+            stacked = int(unstacked_names(weight) is not None)
+            target = piece.view(tensor if piece.row is None else tensor[piece.row])
+            target[...] = on_host(weight, *piece.index[:stacked])[piece.index[stacked:]]
+        return tensor
+
+    groups: list[list[str]] = [[]]
+    used = 0
+    for name in sorted(shapes, key=lambda name: [int(layer) for layer in re.findall(r"layers\.(\d+)", name)]):
+        size = math.prod(shapes[name]) * dtype.itemsize
+        if used and used + size > SHARD_BYTES:
+            groups.append([])
+            used = 0
+        groups[-1].append(name)
+        used += size
+    for number, names in enumerate(groups, 1):
+        file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        yield file, {name: assemble(name, parts[name]) for name in names}
+
+
+def _model_files(folder: epath.Path) -> list[epath.Path]:
+    paths = folder.iterdir() if folder.exists() else ()
+    return sorted(path for path in paths if _MODEL_FILES.fullmatch(path.name))
+
+
+@contextlib.contextmanager
+def _replacing(folder: epath.Path) -> Iterator[epath.Path]:
+    """A place to write in. The model in `folder` is touched only once the new one is whole."""
+    is_new, staging = not folder.exists(), folder / f".partial-{secrets.token_hex(4)}"
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        # The config goes first and comes last, so that no mixture of two models can ever be loaded.
+        for path in sorted(_model_files(folder), key=lambda path: path.name != CONFIG):
+            path.unlink()
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == CONFIG):
+            path.replace(folder / path.name)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write to export_dir={folder}: {error.strerror or error}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            staging.rmtree()
+            if is_new and not list(folder.iterdir()):
+                folder.rmdir()
