@@ -10,6 +10,7 @@ from etils import epath
 from ml_collections import FrozenConfigDict
 
 from maxtrain.checkpoints.format import Checkpoint, absolute, is_remote, latest_checkpoint
+from maxtrain.config.saving import to_dict
 from maxtrain.errors import CheckpointError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime import process
@@ -57,7 +58,7 @@ class RunFolder:
                 f"{self.path} holds checkpoints, and enable_checkpointing=false would start over beside them. "
                 "Use another run_name, or leave checkpointing on to resume."
             )
-        stored = FrozenConfigDict(config.to_dict() | checkpoint.config)
+        stored = FrozenConfigDict(to_dict(config) | checkpoint.config)  # it fails on both () and []
         keys = ["opt_type", *(architecture_keys if model_spec(stored) != model_spec(config) else [])]
         if changes := [
             f"{key} was {stored[key]} and is {config[key]}" for key in keys if stored[key] != config[key]
