@@ -1,0 +1,59 @@
+"""The presets are the models that they are named after."""
+
+import math
+
+import pytest
+
+from maxtrain.config.keys import preset_names
+from maxtrain.models.blueprint import Blueprint
+from maxtrain.models.registry import model_spec
+from maxtrain.runtime.mesh import build_mesh
+from tests.huggingface.cases import PARAMETERS
+from tests.huggingface.support import configure
+
+
+def spec_of(**keys):
+    return model_spec(configure(**keys))
+
+
+def test_every_preset_has_a_known_count():
+    assert sorted(PARAMETERS) == preset_names()
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_preset_has_the_parameters_that_transformers_counts(name):
+    config = configure(model_name=name)
+    assert Blueprint.from_config(config, build_mesh(config)).parameters == PARAMETERS[name]
+
+
+def test_grok1_is_definable_by_keys_alone():
+    sizes = {"base_emb_dim": 6144, "base_num_decoder_layers": 64, "base_mlp_dim": 32768, "vocab_size": 131072}
+    sizes |= {"base_num_query_heads": 48, "base_num_kv_heads": 8, "num_experts": 8, "num_experts_per_tok": 2}
+    by_keys = spec_of(model_name="default", decoder_block="mixtral", rope_max_timescale=1e6, **sizes)
+    assert by_keys == spec_of(model_name="grok1")
+
+
+@pytest.mark.parametrize(
+    ("name", "scalar", "window", "period", "caps"),
+    [
+        ("llama2-7b", 128, None, 1, (None, None)),
+        ("mistral-7b", 128, None, 1, (None, None)),
+        ("gemma2-2b", 256, 4096, 2, (50, 30)),
+        ("gemma2-9b", 256, 4096, 2, (50, 30)),
+        ("gemma2-27b", 144, 4096, 2, (50, 30)),
+        ("gemma3-4b", 256, 1024, 6, (None, None)),
+        ("gemma3-12b", 256, 1024, 6, (None, None)),
+        ("gemma3-27b", 168, 1024, 6, (None, None)),
+        ("gemma4-26b", 1, 1024, 6, (None, 30)),
+        ("gemma4-31b", 1, 1024, 6, (None, 30)),
+        ("deepseek2-16b", 192 / (0.1 * 0.707 * math.log(40) + 1) ** 4, None, 1, (None, None)),
+        ("gpt-oss-20b", 64, 128, 2, (None, None)),
+        ("gpt-oss-120b", 64, 128, 2, (None, None)),
+    ],
+)
+def test_scales_windows_and_caps_are_the_published_ones(name, scalar, window, period, caps):
+    spec = spec_of(model_name=name)
+    for number, block in enumerate(spec.layers, 1):
+        assert block.attention.scale == pytest.approx(scalar**-0.5)
+        assert block.attention.window == (window if number % period else None)
+        assert (block.attention.soft_cap, spec.logit_cap) == caps
