@@ -50,9 +50,8 @@ def tokenizer_for(config: FrozenConfigDict) -> Tokenizer:
 def stop_ids(config: FrozenConfigDict, tokenizer: Tokenizer) -> set[int]:
     """The tokenizer's, and any more that a Hugging Face model's own config names."""
     named = None
-    if config.hf_model:
-        folder = hf_files.fetch(config.hf_model, config.hf_access_token, hf_files.CONFIG)
-        settings = hf_files.read_json(folder / hf_files.CONFIG)
+    if config.hf_model and (file := hf_files.fetch(config.hf_model, config.hf_access_token, hf_files.CONFIG)):
+        settings = hf_files.read_json(file)
         named = settings.get("eos_token_id", settings.get("text_config", {}).get("eos_token_id"))
     return {*tokenizer.stop_ids, *(named if isinstance(named, list) else [named])} - {None}
 

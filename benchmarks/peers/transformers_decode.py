@@ -1,0 +1,29 @@
+"""Print transformers' median milliseconds per decoding step, in bfloat16 on CPU, for each batch size, as JSON.
+
+Usage: transformers_decode.py MODEL CONTEXT STEPS BATCH...
+"""
+
+import json
+import statistics
+import sys
+import time
+
+import torch
+import transformers
+
+
+@torch.inference_mode()
+def step_milliseconds(model: torch.nn.Module, batch: int, context: int, steps: int) -> float:
+    """A bare loop, which is a little faster than `generate`."""
+    output, times = model(torch.randint(model.config.vocab_size, (batch, context)), logits_to_keep=1), []
+    for _ in range(2 + steps):
+        start = time.perf_counter()
+        output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:]) * 1e3
+
+
+if __name__ == "__main__":
+    context, steps, *batches = map(int, sys.argv[2:])
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
+    print(json.dumps([step_milliseconds(model, batch, context, steps) for batch in batches]))

@@ -1,0 +1,80 @@
+"""Engines with random weights, and the full forward pass to hold them against."""
+
+import zlib
+from unittest import mock
+
+import jax
+import numpy as np
+
+from maxtrain.inference.engine import Engine
+from maxtrain.models.blueprint import Blueprint
+from maxtrain.runtime.mesh import build_mesh
+from tests.support import tiny
+
+SMALL = {"base_emb_dim": 48, "base_mlp_dim": 64, "vocab_size": 264, "dtype": "float32", "scan_layers": False}
+
+
+def small(model_name="llama2-7b", **keys):
+    return tiny(model_name=model_name, **SMALL | keys)
+
+
+def random_weights(config, blueprint):
+    """Unlike fresh ones, these have biases, sinks and norm weights that matter."""
+    weights = {}
+    for name, x in blueprint.shapes.items():
+        values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(x.shape)
+        values = values * x.shape[-2] ** -0.5 if x.ndim > 1 else 0.3 * values + name.endswith("scale")
+        weights[name] = jax.device_put(values.astype(x.dtype), x.sharding)
+    return weights
+
+
+def with_random_weights():
+    return mock.patch("maxtrain.inference.model.load_weights", random_weights)
+
+
+def loaded(config, slots, length):
+    engine = Engine(config, build_mesh(config), slots, length)
+    with with_random_weights():
+        return engine, engine.load()
+
+
+def decode_staggered(config, lengths=(27, 1, 12), steps=9, length=64):
+    """Prompts join one step apart. Returns each one's tokens, and the logits that chose its new ones."""
+    engine, state = loaded(config, len(lengths) + 1, length)
+    sequences = [np.random.default_rng(n).integers(config.vocab_size, size=n).tolist() for n in lengths]
+    logits = [[] for _ in lengths]
+
+    def record(slot, step, row):
+        sequences[slot].append(int(np.asarray(step.tokens)[row]))
+        logits[slot].append(np.asarray(step.logits)[row])
+
+    for time in range(steps):
+        if time < len(lengths):
+            prefix, step = engine.prefill(sequences[time])
+            state = engine.insert(state, prefix, time)
+            record(time, step, 0)
+        joined = min(time + 1, len(lengths))
+        state, step = engine.generate(state, [slot < joined for slot in range(engine.slots)])
+        for slot in range(joined):
+            record(slot, step, slot)
+    return engine, sequences, logits
+
+
+def errors_against_forward(config, sequences, logits):
+    """For every decoded step, the largest difference from the model run whole, over the logits' spread."""
+    blueprint = Blueprint.from_config(config, build_mesh(config))
+    padded = np.zeros((len(sequences), max(map(len, sequences))), np.int32)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    whole = np.asarray(blueprint.bind(random_weights(config, blueprint))(padded))
+    want = np.concatenate(
+        [
+            row[len(s) - 1 - len(got) : len(s) - 1]
+            for row, s, got in zip(whole, sequences, logits, strict=True)
+        ]
+    )
+    return np.abs(np.concatenate(logits) - want).max(-1) / want.std()
+
+
+def decoding_errors(config, **options):
+    return errors_against_forward(config, *decode_staggered(config, **options)[1:])

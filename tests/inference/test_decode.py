@@ -1,0 +1,217 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import sentencepiece
+
+from maxtrain import pyconfig
+from maxtrain.data.tokenizers import load_tokenizer
+from maxtrain.decode import decode
+from maxtrain.errors import ConfigError, DataError, Diverged
+from maxtrain.inference import text
+from maxtrain.inference.sampling import NOT_FINITE, sample
+from maxtrain.inference.scheduler import Request
+from maxtrain.runtime.memory import OutOfMemory
+from tests.inference.support import small, with_random_weights
+from tests.support import command
+
+BYTES = {"tokenizer_type": "bytes", "base_num_decoder_layers": 1}
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+  {% generation %}[{{ message.role }}]{{ message['content'] }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "weights"),
+    [
+        ({"strategy": "greedy"}, [0, 1, 0, 0]),
+        ({"strategy": "weighted", "temperature": 0}, [0, 1, 0, 0]),
+        ({"strategy": "weighted", "temperature": 0.5}, [1, 16, 4, 9]),
+        ({"strategy": "topk", "top_k": 3}, [0, 4, 2, 3]),
+        ({"strategy": "topk", "top_k": 99}, [1, 4, 2, 3]),
+        ({"strategy": "nucleus", "nucleus_p": 0.5}, [0, 4, 0, 3]),
+        ({"strategy": "nucleus", "nucleus_p": 0.01}, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_probabilities(keys, weights):
+    config, draws = small(**{f"decode_sampling_{key}": value for key, value in keys.items()}), 8000
+    logits = np.tile(np.log(np.float32([0.1, 0.4, 0.2, 0.3])), (draws + 1, 1))
+    logits[-1, 0] = np.nan
+    seeds, positions = np.zeros((draws + 1, 2), np.uint32), np.arange(draws + 1)
+    *tokens, broken = np.asarray(jax.jit(lambda *x: sample(config, *x))(logits, seeds, positions))
+    shares = np.bincount(tokens, minlength=4) / draws
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.12)
+    assert broken == NOT_FINITE
+
+
+def test_logits_that_are_not_finite_end_the_run():
+    with pytest.raises(Diverged):
+        Request([1], 5).add(NOT_FINITE, set())
+
+
+def test_a_completion_depends_on_its_seed_and_not_on_the_batch(tmp_path):
+    prompts = ["a", "a", "a prompt that is longer than the 32 tokens compiled for", "é\nb"]
+    file = tmp_path / "prompts.jsonl"
+    file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+    def run(**keys):
+        config = small(
+            **BYTES, prompts_file=file, max_new_tokens=6, decode_sampling_strategy="weighted", **keys
+        )
+        with with_random_weights():
+            return decode(config)["completions"]
+
+    three, one = run(per_device_batch_size=3), run(per_device_batch_size=1)
+    assert three == one
+    assert [completion["prompt"] for completion in one] == prompts
+    assert one[0]["tokens"] != one[1]["tokens"]
+    assert run(per_device_batch_size=1, init_weights_seed=1) != one
+
+
+def scripted(monkeypatch, ids):
+    """The model answers every prompt with `ids`."""
+
+    def serve(engine, requests, stops):
+        for request in requests:
+            while not request.finish_reason:
+                request.add(ids[len(request.tokens)], stops)
+                yield
+
+    monkeypatch.setattr("maxtrain.inference.scheduler.serve", serve)
+
+
+def test_streamed_text_never_shows_half_a_character_and_ends_at_eos(monkeypatch):
+    answer = [*"é字🌊!".encode(), 257]
+    scripted(monkeypatch, [*answer, 65])
+    pieces = []
+    (completion,) = decode(small(**BYTES, prompt="sea: "), pieces.append)["completions"]
+    assert [piece for piece in pieces if piece] == ["\nsea: ", "é", "字", "🌊", "!", "\n"]
+    assert completion == {"prompt": "sea: ", "text": "é字🌊!", "tokens": answer, "finish_reason": "stop"}
+
+
+def test_it_stops_at_max_target_length_and_says_so(monkeypatch, caplog):
+    scripted(monkeypatch, [65] * 99)
+    (completion,) = decode(small(**BYTES, prompt="abc", max_target_length=8, max_new_tokens=20))[
+        "completions"
+    ]
+    assert (completion["text"], completion["finish_reason"]) == ("AAAA", "length")
+    assert "room for only 4" in caplog.text
+
+
+def test_a_first_word_keeps_its_leading_space(tmp_path):
+    sentences = iter(["return the value"] * 9)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences,
+        model_prefix=tmp_path / "words",
+        model_type="word",
+        vocab_size=6,
+        minloglevel=2,
+    )
+    tokenizer = load_tokenizer(tmp_path / "words.model")
+    prompt, whole = tokenizer.encode("return the"), tokenizer.encode("return the value")
+    assert tokenizer.decode(whole[len(prompt) :]) == "value"
+    assert text.new_text(tokenizer, prompt, whole[len(prompt) :]) == " value"
+
+
+@pytest.fixture
+def chat_folder(tmp_path):
+    load_tokenizer("", "bytes").export(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [257, 10]}')
+    return tmp_path
+
+
+def test_the_chat_template_and_stop_ids_travel_with_a_saved_tokenizer(chat_folder):
+    load_tokenizer(chat_folder).save(chat_folder / "saved")
+    config = small(tokenizer_path=chat_folder / "saved", use_chat_template=True)
+    tokenizer = text.tokenizer_for(config)
+    assert text.encode_prompt(config, tokenizer, "hi") == [256, *b"[user]hi[assistant]"]
+    assert text.stop_ids(config, tokenizer) == {257, 10}
+
+
+def test_every_eos_in_a_models_config_stops_it(chat_folder):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+    settings = {"model_type": "llama", "vocab_size": 258, "eos_token_id": [33, 46], **sizes}
+    (chat_folder / "config.json").write_text(json.dumps(settings))
+    config = pyconfig.initialize(["test"], hf_model=chat_folder)
+    assert text.stop_ids(config, text.tokenizer_for(config)) == {257, 10, 33, 46}
+
+
+@pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ raise_exception('no') }}", "{% if"])
+def test_a_template_that_fails_or_leaves_the_sandbox_is_reported(chat_folder, template):
+    (chat_folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(DataError, match="chat template failed"):
+        decode(small(tokenizer_path=chat_folder, use_chat_template=True))
+
+
+@pytest.mark.parametrize(
+    ("keys", "error", "words"),
+    [
+        ({"prompt": "x" * 127}, ConfigError, "128 tokens.*max_target_length=128"),
+        ({"use_chat_template": True}, ConfigError, "no chat template"),
+        ({"vocab_size": 200}, DataError, "258 ids.*vocab_size=200"),
+        ({"prompts_file": "missing.txt"}, DataError, "prompts_file=missing.txt"),
+        ({"per_device_batch_size": 0.5}, ConfigError, "whole number"),
+        ({"memory_limit_gb": 1e-5}, OutOfMemory, "cache"),
+    ],
+)
+def test_what_cannot_run_is_refused(keys, error, words):
+    with pytest.raises(error, match=words):
+        decode(small(**BYTES | keys))
+
+
+def test_a_file_of_prompts_is_read_by_lines(tmp_path):
+    (tmp_path / "p.txt").write_bytes("\ufeffone \r\n\ntwo\u2028halves".encode())
+    assert text.read_prompts(small(prompts_file=tmp_path / "p.txt")) == ["one ", "two\u2028halves"]
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"prompt": 3}\n')
+    with pytest.raises(DataError, match="Line 2"):
+        text.read_prompts(small(prompts_file=tmp_path / "p.jsonl"))
+
+
+def test_a_dry_run_of_a_large_model_only_describes_it():
+    config = pyconfig.initialize(["test"], model_name="llama2-7b", tokenizer_type="bytes", dry_run=True)
+    assert decode(config) == {"parameters": 6_738_415_616}
+
+
+@pytest.mark.slow
+def test_the_command_recites_what_a_scanned_run_learned(tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"text": "the quick brown fox jumps"}\n' * 2000)
+    run = {"base_output_directory": tmp_path, "run_name": "run", "dataset_path": tmp_path / "data.jsonl"}
+    sizes = {"base_emb_dim": 32, "base_mlp_dim": 64, "vocab_size": 264, "max_target_length": 32}
+    command(
+        "train", "base.yml", tiny=True, steps=100, learning_rate=0.02, tokenizer_type="bytes", **run, **sizes
+    )
+    results = tmp_path / "results.json"
+    done = command(
+        "decode", "base.yml", load_parameters_path=tmp_path / "run", prompt="the q", results_file=results
+    )
+    assert done.stdout.endswith("\nthe quick brown fox jumps\n")
+    assert json.loads(results.read_text())["completions"][0]["text"] == "uick brown fox jumps"
+
+
+@pytest.mark.download
+@pytest.mark.torch
+@pytest.mark.parametrize(("suffix", "chat"), [("", False), ("-Instruct", True)])
+def test_smollm2_writes_what_it_writes_in_transformers(suffix, chat):
+    import torch
+    import transformers
+
+    name, prompt = (
+        f"HuggingFaceTB/SmolLM2-135M{suffix}",
+        "What is the capital of France?" if chat else "I love to",
+    )
+    keys = {"dtype": "float32", "max_new_tokens": 32, "use_chat_template": chat}
+    (ours,) = decode(pyconfig.initialize(["test"], hf_model=name, prompt=prompt, **keys))["completions"]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    if chat:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    theirs = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert ours["tokens"] == theirs.tolist()
+    assert ours["text"] == tokenizer.decode(theirs, skip_special_tokens=True)
+    assert ours["finish_reason"] == ("stop" if chat else "length")

@@ -1,0 +1,164 @@
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from maxtrain.errors import ConfigError
+from maxtrain.inference.engine import Engine
+from maxtrain.kernels import cpu_decoding
+from maxtrain.runtime.mesh import build_mesh
+from tests.inference.support import decode_staggered, decoding_errors, errors_against_forward, loaded, small
+from tests.support import ROOT
+
+TWO_KINDS = {"base_num_decoder_layers": 2, "layer_types": ["local_sliding", "global"]}
+FAMILIES = {
+    "gpt-oss-20b": {"base_num_decoder_layers": 2},
+    "deepseek2-16b": {"base_num_decoder_layers": 2, "q_lora_rank": 24},
+    "gemma4-26b": TWO_KINDS,
+    "gemma2-2b": {"base_num_decoder_layers": 2, "attn_logits_soft_cap": 2.0},
+    "gemma3-4b": TWO_KINDS,
+    "llama2-7b": {},
+    "llama3.1-8b": {"attention": "dot_product"},
+    "mistral-7b": {"attention_type": "local_sliding", "sliding_window_size": 5},
+    "mixtral-8x7b": {},
+    "qwen3-0.6b": {},
+    "qwen3-30b-a3b": {},
+}
+QUICK = list(FAMILIES)[:3]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in FAMILIES])
+def test_every_step_equals_the_full_forward_pass(name):
+    assert decoding_errors(small(name, **FAMILIES[name])).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", [slow("gpt-oss-20b"), slow("deepseek2-16b"), "gemma2-2b"])
+def test_it_does_without_a_compiler_too(name, monkeypatch):
+    monkeypatch.setattr(cpu_decoding, "obstacle", lambda: "no compiler")
+    config = small(name, **FAMILIES[name], max_prefill_predict_length=72, base_emb_dim=40)
+    engine, sequences, logits = decode_staggered(config, lengths=(60, 1, 12), length=80)
+    assert errors_against_forward(config, sequences, logits).max() < 1e-4
+    assert not any('target="maxtrain_' in program.as_text() for program in engine.programs.values())
+    assert "no compiler" in engine.describe()
+
+
+def test_bfloat16_keeps_its_place_past_the_window_and_position_256():
+    config = small(**TWO_KINDS, sliding_window_size=16, dtype="bfloat16", max_prefill_predict_length=256)
+    assert decoding_errors(config, lengths=(250, 12), steps=14, length=300).max() < 0.06
+
+
+@pytest.mark.parametrize("quantization", ["int8", slow("fp8"), slow("nanoo_fp8")])
+def test_quantized_steps_equal_the_quantized_forward_pass(quantization):
+    config = small("mixtral-8x7b", quantization=quantization, base_num_decoder_layers=1)
+    engine, sequences, logits = decode_staggered(config)
+    # A value on the edge between two 8-bit ones may round either way, so a few steps differ by more.
+    errors = errors_against_forward(config, sequences, logits)
+    assert np.median(errors) < 1e-4 and errors.max() < 0.1
+    assert engine.weights["layers.0.moe.up.kernel"].values.dtype.itemsize == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"), [("llama2-7b", "heads_and_dkv"), slow("llama2-7b", "dkv"), slow("deepseek2-16b", "dkv")]
+)
+def test_an_int8_cache_stays_close(name, axis):
+    config = small(name, base_num_decoder_layers=1, quantize_kvcache=True, kv_quant_axis=axis)
+    engine, sequences, logits = decode_staggered(config)
+    assert 1e-4 < errors_against_forward(config, sequences, logits).max() < 0.06
+    keys = engine.shapes.caches[0].parts[0]
+    assert keys.values.dtype == np.int8
+    assert keys.scale.shape[1] == (keys.values.shape[1] if axis == "dkv" else 1)
+
+
+@pytest.mark.slow
+def test_decoding_drops_no_token_whatever_the_capacity():
+    tight = small("mixtral-8x7b", sparse_matmul=False, capacity_factor=0.25)
+    assert errors_against_forward(small("mixtral-8x7b"), *decode_staggered(tight)[1:]).max() < 1e-4
+
+
+def test_sliding_layers_keep_their_window_and_latent_ones_the_latent():
+    def shapes(config):
+        caches = Engine(config, build_mesh(config), 3, 100).shapes.caches
+        return [[part.values.shape for part in cache.parts] for cache in caches]
+
+    assert shapes(small(**TWO_KINDS, sliding_window_size=7)) == [[(3, 2, 7, 32)] * 2, [(3, 2, 100, 32)] * 2]
+    assert shapes(small("deepseek2-16b"))[0] == [(3, 1, 100, 32), (3, 1, 100, 16)]
+
+
+@pytest.fixture(scope="module")
+def moe():
+    config = small("mixtral-8x7b", base_num_decoder_layers=1, dtype="bfloat16")
+    return loaded(config, 3, 4096)[0]
+
+
+def start(engine, prompts):
+    state = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), engine.shapes)
+    for slot, prompt in prompts.items():
+        state = engine.insert(state, engine.prefill(prompt)[0], slot)
+    return state
+
+
+def test_a_slot_does_not_depend_on_its_neighbours_or_its_past(moe):
+    _, alone = moe.generate(start(moe, {0: [5, 6, 7]}), [True, False, False])
+    state = start(moe, {0: [9] * 30, 1: [1, 2], 2: list(range(20))})
+    state, _ = moe.generate(state, [True] * 3)
+    _, among = moe.generate(moe.insert(state, moe.prefill([5, 6, 7])[0], 2), [True] * 3)
+    np.testing.assert_array_equal(alone.logits[0], among.logits[2])
+    assert alone.experts_used == 2 / 8
+
+
+def test_the_cache_is_updated_in_place(moe):
+    def addresses(state):
+        return [x.unsafe_buffer_pointer() for x in jax.tree.leaves(state.caches)]
+
+    state = start(moe, {0: [5, 6, 7]})
+    before = addresses(state)
+    state, _ = moe.generate(moe.insert(state, moe.prefill([1])[0], 1), [True, True, False])
+    assert addresses(state) == before
+    assert max(p.memory_analysis().temp_size_in_bytes for p in moe.programs.values()) < moe.needs["cache"] / 4
+
+
+def test_a_prompt_gets_a_bucket_that_holds_it_or_is_refused(moe):
+    assert [moe.bucket(n) for n in (1, 32, 33, 64, 65, 3000)] == [32, 32, 64, 64, 128, 4096]
+    with pytest.raises(ConfigError, match="4097"):
+        moe.prefill([1] * 4097)
+
+
+_ON_A_MESH = """
+import json, sys
+from maxtrain.runtime import process
+from tests.inference.support import *
+
+for keys in json.loads(sys.argv[1]):
+    config = small(cpu_devices=4, base_num_decoder_layers=2, **keys)
+    process.start(config)
+    engine, sequences, logits = decode_staggered(config, length=200)
+    errors = errors_against_forward(config, sequences, logits)
+    step = next(program for (_, size), program in engine.programs.items() if size == 0).as_text()
+    moved = [line for line in step.splitlines() if " all-gather(" in line and ",200," in line.split("(")[0]]
+    keys = engine.shapes.caches[-1].parts[0].values
+    print(json.dumps([float(np.median(errors)), float(errors.max()), moved, keys.sharding.shard_shape(keys.shape)]))
+"""
+
+
+@pytest.mark.slow
+def test_it_runs_over_a_mesh_without_moving_the_cache():
+    tensor, autoregressive = "ici_tensor_parallelism", "ici_autoregressive_parallelism"
+    cases = [  # keys, the slots and heads on one device, the largest error
+        ({"model_name": "gpt-oss-20b", tensor: 2}, [2, 1], 1e-4),
+        ({"model_name": "deepseek2-16b", autoregressive: 2, "ici_expert_parallelism": 2}, [2, 1], 1e-4),
+        ({"model_name": "gemma2-2b", tensor: 2, autoregressive: 2, "base_num_kv_heads": 4}, [4, 1], 1e-4),
+        ({"model_name": "mixtral-8x7b", autoregressive: 4, "quantization": "fp8"}, [4, 2], 0.3),
+    ]
+    command = [sys.executable, "-c", _ON_A_MESH, json.dumps([keys for keys, _, _ in cases])]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for (keys, shard, limit), line in zip(cases, done.stdout.splitlines(), strict=True):
+        median, largest, moved, shape = json.loads(line)
+        assert median < 1e-4 and largest < limit and not moved and shape[:2] == shard, (keys, line)

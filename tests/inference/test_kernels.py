@@ -1,0 +1,91 @@
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from maxtrain.kernels import cpu_decoding
+from maxtrain.kernels.attention import AttentionRequest
+from maxtrain.kernels.decode_attention import Stored, decode_attention
+from maxtrain.runtime.chip import Chip
+from tests.support import ROOT
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+random = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", cpu_decoding.TYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 1), (64, 8), (1101, 263)])
+def test_the_matmul_equals_a_loop_over_groups_and_reads_no_empty_one(dtype, inputs, outputs):
+    assert cpu_decoding.obstacle() == ""
+    rows, weights = (
+        random.integers(-127, 128, s).astype(dtype) for s in ((14, inputs), (4, outputs, inputs))
+    )
+    if dtype != jnp.int8:
+        weights[1] = np.nan
+    want = np.zeros((14, outputs))
+    for group, span in ((0, slice(0, 9)), (2, slice(9, 10)), (3, slice(10, 12))):
+        want[span] = rows[span].astype(float) @ weights[group].astype(float).T
+    np.testing.assert_array_equal(jax.jit(cpu_decoding.matmul)(rows, weights, np.array([9, 0, 1, 2])), want)
+
+
+@pytest.mark.parametrize(
+    "kernel", [decode_attention, pytest.param(cpu_decoding.attention, marks=needs_compiler)]
+)
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "int8", "int8 per head"])
+def test_attention_equals_a_softmax_over_the_rows_held_and_reads_no_further(kernel, storage):
+    cpu_decoding.obstacle()
+    held, sinks, q = np.array([1, 70, 33]), random.standard_normal(6), random.standard_normal((3, 6, 26))
+
+    def part(dim):
+        values = random.integers(-127, 128, (3, 2, 200, dim))
+        if storage.startswith("int8"):
+            scale = random.uniform(0.01, 0.02, (3, 2 if "head" in storage else 1, 200)).astype(np.float32)
+            scale[:, :, 128:] = np.nan
+            return Stored(values.astype(np.int8), scale), values * scale[..., None]
+        exact = np.where(np.arange(200)[:, None] < 128, values / 64, np.nan)
+        stored = (
+            exact.astype(np.float32) if storage == "float32" else exact.astype(jnp.bfloat16).view(np.uint16)
+        )
+        return Stored(stored), exact
+
+    (first, k1), (second, k2), (values, v) = part(20), part(6), part(18)
+    request = AttentionRequest(Chip("cpu"), jnp.dtype("float32"), 26, 18, 0.3, soft_cap=4.0, sinks=True)
+    got = jax.jit(kernel, static_argnums=0)(
+        request, np.split(q, [20], -1), [first, second], values, held, sinks
+    )
+    for slot, head in np.ndindex(3, 6):
+        rows = slot, head // 3, slice(held[slot])
+        weights = np.exp(4 * np.tanh(np.concatenate([k1, k2], -1)[rows] @ q[slot, head] * 0.3 / 4))
+        want = weights @ v[rows] / (weights.sum() + np.exp(sinks[head]))
+        np.testing.assert_allclose(got[slot, head], want, atol=1e-5)
+
+
+def test_a_missing_compiler_is_reported_and_not_raised(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "no-such-compiler" in cpu_decoding.obstacle.__wrapped__()
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["-mno-avx512bf16", "-mno-avx512f", "-mno-avx"])
+def test_the_kernels_are_right_with_narrower_vectors(flag, tmp_path, monkeypatch):
+    if subprocess.run(["c++", flag, "-E", "-xc++", "/dev/null"], capture_output=True).returncode:
+        pytest.skip("needs an x86 compiler")
+    compiler = tmp_path / "c++"
+    compiler.write_text(f'#!/bin/sh\nexec c++ "$@" {flag}\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "equals and not decode_attention"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout[-3000:]
