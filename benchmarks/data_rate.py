@@ -4,7 +4,7 @@
 
 rate:  tokens/s of reading, tokenizing and packing, against the tokenizer alone on the same cores.
 scale: seconds to the first batch and peak memory, with DATA repeated to 100 MB and to 1 GB of JSON Lines.
-step:  seconds per training step on DATA, against synthetic data.
+step:  seconds per step of the dense workload on DATA, against synthetic data.
 """
 
 import argparse
@@ -113,8 +113,8 @@ def scale(data: str, tokenizer_path: str) -> None:
 def step_seconds(*keys: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
-        run = ["tiny=true", "steps=40", "enable_checkpointing=false", f"base_output_directory={folder}"]
-        command = [sys.executable, "-m", "maxtrain.train", "base.yml", *run, f"metrics_file={metrics}", *keys]
+        run = ["dense.yml", "steps=35", f"base_output_directory={folder}", f"metrics_file={metrics}"]
+        command = [sys.executable, "-m", "maxtrain.train", *run, *keys]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         rows = metrics.read_text().splitlines()[5:]
     # The mean, since the median would hide the steps during which a chunk is tokenized.
@@ -123,7 +123,7 @@ def step_seconds(*keys: str) -> float:
 
 def step(data: str, tokenizer_path: str) -> None:
     vocabulary = f"vocab_size={-(-load_tokenizer(tokenizer_path).vocab_size // 128) * 128}"
-    kinds = [f"dataset_path={data}", f"tokenizer_path={tokenizer_path}"], ["dataset_type=synthetic"]
+    kinds = ["dataset_type=", f"dataset_path={data}", f"tokenizer_path={tokenizer_path}"], []
     runs = [[step_seconds(vocabulary, *keys) for keys in kinds] for _ in range(2)]
     real, synthetic = map(min, zip(*runs, strict=True))
     print(f"step: real text {real:.4f} s, synthetic {synthetic:.4f} s: {real / synthetic - 1:+.1%}")

@@ -14,7 +14,8 @@ from maxtrain.models.registry import model_spec
 _FILES = "dataset_path dataset_name eval_dataset_name"
 _HF = "hf_path hf_name hf_data_dir hf_train_files hf_eval_files"
 _PARTS = "train_split eval_split train_data_columns eval_data_columns"
-_ROWS = "tokenizer_path tokenizer_type add_bos add_eos max_segments_per_seq num_epoch data_streams"
+_TRAINING = "dataset_path train_split max_segments_per_seq num_epoch data_streams"
+_DATA = f"{_FILES} {_HF} {_PARTS} {_TRAINING} tokenizer_path tokenizer_type add_bos add_eos"
 _ADAM = "adam_b1 adam_b2 adam_eps adam_weight_decay adamw_mask mu_dtype"
 
 
@@ -37,7 +38,8 @@ def notices_for(config: FrozenConfigDict, asked: dict[str, Any], unasked: dict[s
 
 def _unused_by_architecture(config: FrozenConfigDict, unasked: dict[str, Any]) -> list[str]:
     """Puts the keys back one after another, since each of two may stand in for the other."""
-    spec, unused = model_spec(config), {}
+    spec = model_spec(config)
+    unused: dict[str, Any] = {}
     for key in architecture_keys():
         if key in unasked and key not in ("decoder_block", "max_position_embeddings"):
             trial = unused | {key: unasked[key]}
@@ -54,8 +56,7 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
     hf = c.dataset_type == "hf" or (c.hf_path and not (c.dataset_type or c.dataset_path))
     synthetic, dense = c.dataset_type == "synthetic", not any(block.moe for block in model_spec(c).layers)
     return [
-        (synthetic and not c.eval_dataset_path, "on synthetic data", f"{_FILES} {_HF} {_PARTS} {_ROWS}"),
-        (synthetic, "on synthetic data", "dataset_path train_split num_epoch data_streams"),
+        (synthetic, "in training on synthetic data", _TRAINING if c.eval_dataset_path else _DATA),
         (hf, "on a Hugging Face dataset", "dataset_path" if c.eval_dataset_path else _FILES),
         (not hf, "without dataset_type=hf", _HF),
         (no_files and not hf, "without a dataset_path", f"{_FILES} {_PARTS}"),

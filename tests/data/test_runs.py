@@ -60,9 +60,11 @@ def test_the_summary_says_what_is_evaluated(keys, words):
 def test_a_run_that_meets_damage_saves_exits_non_zero_and_resumes_once_it_is_mended(tmp_path):
     keys = keys_for(tmp_path, enable_data_shuffling=False)
     (tmp_path / "a.jsonl").write_text(jsonl(TEXTS[:9]) + '{"text": "docu')
-    done = command("train", "base.yml", tiny=True, check=False, **keys)
+    done = command("train", "base.yml", tiny=True, check=False, **keys, hf_access_token="hf_secret")
     assert done.returncode == 1 and "a.jsonl, line 10: broken" in done.stderr
     assert "Traceback" not in done.stderr and (tmp_path / "run/checkpoints/1").is_dir()
+    written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"hf_secret" not in written + (done.stdout + done.stderr).encode()
 
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
     train(tiny(**keys))
