@@ -1,5 +1,6 @@
 """Moves tokens to their experts and back: all of them, sorted, or as many as fit in fixed slots."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int
 
 from maxtrain.layers.execution import Execution, Hidden
+from maxtrain.layers.expert_rounds import in_rounds
 from maxtrain.layers.mlp import gated
 from maxtrain.layers.router import Routing
 from maxtrain.layers.specs import MlpSpec
@@ -108,7 +110,10 @@ def dropless(
             experts = experts._replace(
                 down=experts.down._replace(bias=experts.down.bias / ways(mesh, by_hidden))
             )
-        y = _sorted_experts(matmul, spec, experts, x, chosen, weights)
+        apply: Callable[..., Array] = functools.partial(_sorted_experts, matmul, spec)
+        if (devices := ways(mesh, by_expert)) > 2:
+            apply = functools.partial(in_rounds, apply, devices, len(experts.gate.kernel))
+        y = apply(experts, x, chosen, weights)
         if exchange:
             y = lax.psum_scatter(y, exchange, tiled=True)
         return lax.psum(y, by_hidden if exchange else by_hidden + by_expert)

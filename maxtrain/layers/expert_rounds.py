@@ -1,0 +1,66 @@
+"""Under expert parallelism, has a device touch only the choices that name its own experts.
+
+Any number may, and shapes are static. So it takes them in rounds of a little over its fair share:
+one round when the router is balanced, and more when it is not. No token is dropped.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_SLACK = 1.5
+
+
+def in_rounds(
+    apply: Callable[..., Array],
+    devices: int,
+    count: int,
+    experts: Any,
+    x: Array,
+    chosen: Array,
+    weights: Array,
+) -> Array:
+    """Equals `apply(experts, x, chosen, weights)`, which ignores choices outside `range(count)`."""
+    top_k, choices = chosen.shape[-1], chosen.size
+    size = -int(-_SLACK * choices // devices)
+    chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
+    order = jnp.pad(jnp.argsort(chosen), (0, -choices % size), constant_values=choices).reshape(-1, size)
+
+    def one_round(index: Array, indices: tuple[Array, Array], inputs: tuple[Any, Array, Array]) -> Array:
+        (order, chosen), (experts, tokens, weights) = indices, inputs
+        picks = order[index]
+        y = apply(
+            experts,
+            tokens.at[picks // top_k].get(mode="fill", fill_value=0),
+            chosen.at[picks].get(mode="fill", fill_value=count)[:, None],
+            weights.at[picks].get(mode="fill", fill_value=0)[:, None],
+        )
+        return jnp.zeros(tokens.shape).at[picks // top_k].add(y.astype(jnp.float32), mode="drop")
+
+    rounds = -(-jnp.sum(chosen < count) // size)
+    y = _sum_of(one_round, rounds, (order, chosen), (experts, x.reshape(-1, x.shape[-1]), weights.ravel()))
+    return y.astype(x.dtype).reshape(x.shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_of(term: Callable[..., Array], rounds: Array, indices: Any, inputs: Any) -> Array:
+    """JAX cannot differentiate a loop of unknown length, so the backward pass is a second such loop."""
+    zeros = jnp.zeros(inputs[1].shape)
+    return lax.fori_loop(0, rounds, lambda index, total: total + term(index, indices, inputs), zeros)
+
+
+def _backward(term: Callable[..., Array], saved: Any, g: Array) -> tuple[None, None, Any]:
+    rounds, indices, inputs = saved
+
+    def add(index: Array, total: Any) -> Any:
+        _, pullback = jax.vjp(functools.partial(term, index, indices), inputs)
+        return jax.tree.map(jnp.add, total, *pullback(g))
+
+    return None, None, lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, inputs))
+
+
+_sum_of.defvjp(lambda term, *saved: (_sum_of(term, *saved), saved), _backward)
