@@ -28,6 +28,11 @@ def collectives(hlo: str) -> dict[str, dict[str, int]]:
     return dict(sorted(found.items()))
 
 
+def tpu_kernels(hlo: str) -> list[str]:
+    """The Pallas kernels that the program calls."""
+    return sorted(set(re.findall(r'%(\w+)\S* = .* custom_call_target="tpu_custom_call"', hlo)))
+
+
 def overflow_bytes(message: str) -> int | None:
     """The memory that the TPU compiler wanted, if running out of it is why it gave up."""
     match = re.search(r"Used ([\d.]+)([BKMGT]) of \S+ hbm", message)

@@ -1,0 +1,3 @@
+base_config: gemma2-9b-bf16.yml
+
+quantization: fp8

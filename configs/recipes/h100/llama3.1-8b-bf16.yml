@@ -1,0 +1,8 @@
+# For 1 node of 8 H100s, or more.
+base_config: base.yml
+
+model_name: llama3.1-8b
+hardware: gpu
+max_target_length: 8192
+per_device_batch_size: 1
+remat_policy: minimal_flash

@@ -1,0 +1,3 @@
+base_config: mixtral-8x7b-bf16.yml
+
+quantization: fp8

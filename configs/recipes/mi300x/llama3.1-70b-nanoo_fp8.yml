@@ -1,0 +1,3 @@
+base_config: llama3.1-70b-bf16.yml
+
+quantization: nanoo_fp8

@@ -1,0 +1,8 @@
+# For 1 node of 8 MI355Xs, or more.
+base_config: base.yml
+
+model_name: llama3.1-8b
+hardware: gpu
+max_target_length: 8192
+per_device_batch_size: 6
+remat_policy: minimal_flash

@@ -1,0 +1,3 @@
+base_config: llama3.1-8b-bf16.yml
+
+quantization: fp8

@@ -1,0 +1,7 @@
+# For a v5p-16, or more.
+base_config: base.yml
+
+model_name: gemma2-9b
+hardware: tpu
+max_target_length: 4096
+per_device_batch_size: 2

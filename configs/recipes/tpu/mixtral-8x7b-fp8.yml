@@ -1,0 +1,4 @@
+# A TPU without fp8 units, such as v5p, emulates it: the same rounding, and no speed-up.
+base_config: mixtral-8x7b-bf16.yml
+
+quantization: fp8

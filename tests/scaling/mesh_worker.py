@@ -1,0 +1,86 @@
+"""Trains small models on meshes of virtual devices, in a process of its own: the suite has one device.
+
+Reads a JSON list of [model keys, mesh] on stdin, and writes one JSON line for each.
+"""
+
+import functools
+import json
+import math
+import sys
+
+import numpy as np
+
+from maxtrain import pyconfig
+from maxtrain.runtime import process
+
+LENGTH, STEPS = 32, 3
+SMALL = {
+    "tiny": True,
+    "cpu_devices": 8,
+    "dtype": "float32",
+    "base_emb_dim": 32,
+    "head_dim": 8,
+    "base_mlp_dim": 48,
+    "base_num_decoder_layers": 2,
+    "vocab_size": 64,
+    "max_target_length": LENGTH,
+    "remat_policy": "none",
+    # Plain SGD makes each weight's change its gradient. Adam would hide one that is off by a factor.
+    "opt_type": "sgd",
+    "gradient_clipping_threshold": 0,
+}
+
+
+def packed_batch(rows, vocab, seed):
+    """Documents that straddle the devices' parts of a row, and a different amount of padding in each row."""
+    random, index = np.random.default_rng(seed), np.arange(LENGTH)
+    starts = (random.random((rows, LENGTH)) < 0.08) | (index == 0)
+    real = index < LENGTH - random.integers(0, 12, (rows, 1))
+    return {
+        "inputs": random.integers(0, vocab, (rows, LENGTH)),
+        "targets": random.integers(0, vocab, (rows, LENGTH)),
+        "segment_ids": np.cumsum(starts, axis=1) * real,
+        "positions": index - np.maximum.accumulate(index * starts, axis=1),
+    }
+
+
+def train(keys, axes):
+    import jax
+
+    from maxtrain.runtime.mesh import build_mesh
+    from maxtrain.training.step import State, TrainStep
+
+    keys, devices = dict(keys), math.prod(axes.values())
+    sizes = {f"{axis if '_' in axis else 'ici_' + axis}_parallelism": size for axis, size in axes.items()}
+    sizes = {"ici_fsdp_parallelism": 1, "per_device_batch_size": keys.pop("rows", 8) / devices, **sizes}
+    config = pyconfig.initialize(["worker", "base.yml"], **SMALL | keys | sizes)
+    step = TrainStep(config, build_mesh(config, jax.devices()[:devices]))
+    compiled, random = step.lower().compile(), np.random.default_rng(0)
+    shapes = step.blueprint.shapes
+    # Not the usual fresh weights, whose zero biases would hide a bias that is added twice.
+    start = {name: random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in shapes.items()}
+    state = State({name: jax.device_put(x, shapes[name].sharding) for name, x in start.items()}, {})
+    losses, gradients = [], None
+    for index in range(STEPS):
+        batch = step.batch.to_devices(packed_batch(step.batch.size, config.vocab_size, index))
+        state, metrics = compiled(state, batch, np.int32(index), np.float32(0.1))
+        losses.append(float(metrics["loss"]))
+        gradients = gradients or {name: np.asarray(x) - start[name] for name, x in state.weights.items()}
+    held = {name: x.addressable_shards[0].data.size / x.size for name, x in state.weights.items()}
+    return {"losses": losses, "held": held, "flops": compiled.cost_analysis()["flops"]}, gradients
+
+
+@functools.cache
+def on_one_device(keys):
+    return train(json.loads(keys), {})
+
+
+if __name__ == "__main__":
+    process.start(pyconfig.initialize(["worker", "base.yml"], **SMALL))
+    for keys, axes in json.load(sys.stdin):
+        (alone, expected), (result, gradients) = on_one_device(json.dumps(keys)), train(keys, axes)
+        errors = {
+            name: float(np.linalg.norm(gradients[name] - x) / (np.linalg.norm(x) + 1e-4))
+            for name, x in expected.items()
+        }
+        print(json.dumps(result | {"alone": alone, "gradient_errors": errors}), flush=True)

@@ -1,0 +1,95 @@
+"""At one global batch, a mesh gives one device's losses and gradients. Every batch is packed and padded."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, command, read_metrics
+
+# Windows, soft caps and a tied head. Its vocabulary outnumbers the tokens, so they go to the head.
+DENSE = {"model_name": "gemma2-2b", "sliding_window_size": 5, "z_loss_multiplier": 1e-3, "vocab_size": 1024}
+# Windows, sinks and biases. The head is gathered.
+DROPLESS = {
+    "model_name": "gpt-oss-20b",
+    "sliding_window_size": 5,
+    "base_moe_mlp_dim": 16,
+    "load_balance_loss_weight": 0.01,
+}
+CAPACITY = DROPLESS | {"sparse_matmul": False, "capacity_factor": 1.0}
+UNDIVIDED = DROPLESS | {"rows": 2, "vocab_size": 67, "base_num_query_heads": 6, "base_num_kv_heads": 3}
+SCANNED = {"gradient_accumulation_steps": 2, "dropout_rate": 0.1, "remat_policy": "full"}
+
+QUICK = {
+    "dense, three axes": (DENSE, {"fsdp": 2, "tensor": 2, "context": 2}),
+    "dropless, experts": (DROPLESS, {"expert": 8}),
+}
+SLOW = {
+    "capacity, experts": (CAPACITY, {"expert": 8}),
+    "capacity, three axes": (CAPACITY, {"expert": 2, "tensor": 2, "context": 2}),
+    "sizes that the mesh does not divide": (UNDIVIDED, {"expert": 2, "context": 4}),
+    "fp8 experts": (DROPLESS | {"quantization": "fp8"}, {"fsdp": 2, "expert": 2, "tensor": 2}),
+    "scan, accumulation and dropout": (SCANNED, {"dcn_data": 2, "autoregressive": 4}),
+}
+
+
+def train_all(cases):
+    worker = [sys.executable, Path(__file__).with_name("mesh_worker.py")]
+    done = subprocess.run(
+        worker, input=json.dumps([*cases.values()]), capture_output=True, text=True, cwd=ROOT
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "Involuntary full rematerialization" not in done.stderr  # XLA's word for copying a split array
+    return dict(zip(cases, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.fixture(scope="module")
+def quick():
+    return train_all(QUICK)
+
+
+@pytest.fixture(scope="module")
+def slow():
+    return train_all(SLOW)
+
+
+def case(name):
+    return pytest.param("slow", name, marks=pytest.mark.slow) if name in SLOW else ("quick", name)
+
+
+@pytest.mark.parametrize(("group", "name"), [case(name) for name in QUICK | SLOW])
+def test_a_mesh_gives_the_losses_and_gradients_of_one_device(request, group, name):
+    result = request.getfixturevalue(group)[name]
+    np.testing.assert_allclose(result["losses"], result["alone"]["losses"], rtol=0, atol=1e-4)
+    assert {weight: error for weight, error in result["gradient_errors"].items() if not error < 1e-3} == {}
+
+
+@pytest.mark.parametrize(("group", "name"), [case("dropless, experts"), case("capacity, experts")])
+def test_eight_devices_divide_the_experts_weights_and_work(request, group, name):
+    result = request.getfixturevalue(group)[name]
+    assert {share for weight, share in result["held"].items() if ".moe.up." in weight} == {1 / 8}
+    assert result["flops"] < result["alone"]["flops"] / 5
+
+
+@pytest.mark.slow
+def test_a_checkpoint_resumes_on_another_mesh_and_device_count(tmp_path):
+    def train(run_name, steps, devices, **mesh):
+        keys = {"tiny": True, "dtype": "float32", "dataset_type": "synthetic", "max_target_length": 16}
+        keys |= {"learning_rate_schedule_steps": 4, "base_output_directory": tmp_path, "run_name": run_name}
+        command(
+            "train",
+            "base.yml",
+            **keys,
+            steps=steps,
+            cpu_devices=devices,
+            per_device_batch_size=4 // devices,
+            **mesh,
+        )
+        return [row["learning/loss"] for row in read_metrics(tmp_path / run_name)]
+
+    train("moved", steps=2, devices=4, ici_tensor_parallelism=2)
+    moved = train("moved", steps=4, devices=2, ici_context_parallelism=2)
+    np.testing.assert_allclose(moved, train("alone", steps=4, devices=1), rtol=0, atol=1e-4)

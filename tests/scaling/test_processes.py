@@ -1,0 +1,155 @@
+"""Real processes, joined over loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, command, command_line, read_metrics
+
+STEPS, HEARTBEAT = 100, 30
+pytestmark = pytest.mark.slow
+
+
+def by_hand(rank, port):
+    return {"NNODES": 2, "NODE_RANK": rank, "JAX_COORDINATOR_IP": "127.0.0.1", "JAX_COORDINATOR_PORT": port}
+
+
+def by_torch_names(rank, port):
+    return {"NNODES": 2, "NODE_RANK": rank, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+
+def by_slurm(rank, port):
+    step = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1,127.0.0.1", "NTASKS": 2, "PROCID": rank, "LOCALID": 0}
+    return {f"SLURM_{name}": value for name, value in step.items()} | loopback(port)
+
+
+def by_open_mpi(rank, port):
+    world = {f"OMPI_COMM_WORLD_{name}": n for name, n in {"SIZE": 2, "RANK": rank, "LOCAL_RANK": 0}.items()}
+    return world | {"OMPI_MCA_orte_hnp_uri": f"4096.0;tcp://127.0.0.1:{port}"} | loopback(port)
+
+
+def loopback(port):
+    return {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("job"), np.random.default_rng(0)
+    rows = [{"tokens": random.integers(0, 64, random.integers(2, 40)).tolist()} for _ in range(2000)]
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {
+        "tiny": True,
+        "hardware": "cpu",
+        "dtype": "float32",
+        "base_emb_dim": 32,
+        "base_mlp_dim": 32,
+        "head_dim": 8,
+        "vocab_size": 64,
+        "max_target_length": 32,
+        "per_device_batch_size": 2,
+        "steps": STEPS,
+        "learning_rate": 1e-3,
+        "enable_tensorboard": False,
+        "dataset_path": folder / "data.jsonl",
+        "base_output_directory": folder,
+        "jax_distributed_heartbeat_timeout": HEARTBEAT,
+    }
+
+
+@pytest.fixture
+def start(keys):
+    """Starts both processes of a job; `second` holds keys for the second alone."""
+    started = []
+
+    def start(launcher, second=None, ranks=(0, 1), **more):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        for rank in ranks:
+            line = command_line("train", "base.yml", **keys | more | (second if rank and second else {}))
+            env = os.environ | {name: str(value) for name, value in launcher(rank, port).items()}
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            started.append(subprocess.Popen(line, env=env, cwd=ROOT, text=True, **pipes))
+        return started[-len(ranks) :]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(job, timeout=600):
+    outputs = [process.communicate(timeout=timeout) for process in job]
+    return [process.returncode for process in job], *zip(*outputs, strict=True)
+
+
+def wait_for_steps(leader, count):
+    while count:
+        line = leader.stdout.readline()
+        assert line, leader.stderr.read()
+        count -= line.startswith("completed step")
+
+
+def losses(keys, run_name):
+    rows = read_metrics(keys["base_output_directory"] / run_name)
+    assert [row["step"] for row in rows] == list(range(len(rows)))
+    return [row["learning/loss"] for row in rows]
+
+
+def test_two_processes_match_one_and_resume_exactly_after_sigterm_and_sigkill(keys, start):
+    command("train", "base.yml", **keys | {"per_device_batch_size": 4}, run_name="alone")
+    statuses, out, errors = finish(start(by_open_mpi, run_name="whole"))
+    assert statuses == [0, 0], errors
+    assert out[0].count("completed step") == STEPS
+    assert all(line.startswith("[Gloo]") for line in out[1].splitlines())  # XLA prints those itself
+    np.testing.assert_allclose(losses(keys, "whole"), losses(keys, "alone"), atol=1e-4)
+
+    job = start(by_hand, run_name="broken")
+    wait_for_steps(job[0], 3)
+    job[1].terminate()
+    statuses, _, errors = finish(job)
+    assert statuses == [128 + signal.SIGTERM] * 2, errors
+    last = len(losses(keys, "broken")) - 1
+    assert all(f"after step {last}. It is saved" in error for error in errors)
+    assert (keys["base_output_directory"] / "broken" / "checkpoints" / str(last)).is_dir()
+
+    job = start(by_torch_names, run_name="broken")
+    wait_for_steps(job[0], 3)
+    job[1].kill()
+    assert finish(job, timeout=HEARTBEAT + 60)[0][0] != 0
+
+    statuses, out, errors = finish(start(by_slurm, run_name="broken"))
+    assert statuses == [0, 0], errors
+    assert f"resuming after step {last}" in out[0]
+    assert losses(keys, "broken") == losses(keys, "whole")
+
+
+def test_an_error_in_one_process_reaches_its_stderr_and_ends_the_job(start):
+    statuses, _, errors = finish(start(by_hand, second={"dataset_path": "absent.jsonl"}))
+    assert statuses[0] != 0 and statuses[1] == 1
+    assert "absent.jsonl" in errors[1] and "Traceback" not in errors[1]
+
+
+def test_a_process_whose_partner_never_comes_does_not_train_alone(start):
+    statuses, out, errors = finish(start(by_hand, ranks=[0], jax_distributed_initialization_timeout=4))
+    assert statuses != [0] and "completed step" not in out[0]
+    assert "Process 0 of 2 is still waiting for the others at 127.0.0.1" in errors[0]
+
+
+def test_a_single_process_opens_no_socket():
+    """Python's sockets are audited, and the kernel lists those that XLA opened."""
+    code = """if True:
+        import psutil, sys
+        from maxtrain import pyconfig, train
+        calls = []
+        sys.addaudithook(lambda name, _: name in ("socket.connect", "socket.getaddrinfo") and calls.append(name))
+        train.train(pyconfig.initialize(sys.argv, dry_run=True, hardware=""))
+        assert not calls and not psutil.Process().net_connections(), calls
+    """
+    subprocess.run([sys.executable, "-c", code, "base.yml", "tiny=true"], check=True, cwd=ROOT)

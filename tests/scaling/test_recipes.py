@@ -1,0 +1,28 @@
+import pytest
+
+from maxtrain import pyconfig
+from maxtrain.runtime.mesh_shape import mesh_shape
+from tests.support import ROOT
+
+RECIPES = sorted((ROOT / "configs" / "recipes").glob("*/*.yml"))
+EIGHT_BITS = {"h100": "fp8", "mi300x": "nanoo_fp8", "mi355x": "fp8", "tpu": "fp8"}
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_recipe_sets_the_hardware_model_and_precision_that_its_path_names(path):
+    config, notices = pyconfig.resolve(["test", path])
+    assert path.stem == f"{config.model_name}-{config.quantization or 'bf16'}"
+    assert config.dtype == "bfloat16" and not notices
+    assert config.hardware == ("tpu" if path.parent.name == "tpu" else "gpu")
+    assert mesh_shape(config, devices=32, slices=4)
+
+
+def test_each_chip_has_every_model_in_bf16_and_in_its_own_8_bit_format():
+    names = {f"{path.parent.name}/{path.stem}" for path in RECIPES}
+    models = {path.stem.rpartition("-")[0] for path in RECIPES}
+    assert models and names == {
+        f"{chip}/{model}-{precision}"
+        for chip, narrow in EIGHT_BITS.items()
+        for model in models
+        for precision in ("bf16", narrow)
+    }
