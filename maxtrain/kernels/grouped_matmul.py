@@ -8,7 +8,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxtrain.kernels.matmul import product
+from maxtrain.kernels.matmul import product, settled
 from maxtrain.quant.grouped import accumulator
 from maxtrain.runtime.chip import Chip
 
@@ -18,6 +18,10 @@ Visit = Callable[[Array, Array, Array, Array], Array]
 def _like(rows: Array, weights: Array) -> Array:
     """Weights in the rows' type, unless they are already quantized."""
     return weights if weights.dtype.itemsize == 1 else weights.astype(rows.dtype)
+
+
+def _only(wanted: Array, x: Array) -> Array:
+    return jnp.where(wanted, x, jnp.zeros((), x.dtype))
 
 
 @dataclass(frozen=True)
@@ -37,37 +41,46 @@ class BlockSparse:
             part = jnp.where(inside, part, lax.dynamic_slice_in_dim(result, start, len(inside)))
             return lax.dynamic_update_slice_in_dim(result, part, start, axis=0)
 
-        result = jnp.zeros((len(rows), weights.shape[2 - summed]), accumulator(rows))
-        return self._each_tile(len(rows), sizes, visit, result)
+        return self._each_tile(rows, sizes, visit, (len(rows), weights.shape[2 - summed]))
 
     def outer(self, lhs: Array, rhs: Array, sizes: Array) -> Array:
+        columns = settled(self.chip, _only(jnp.arange(len(lhs))[:, None] < sizes.sum(), lhs).T)
+
         def visit(group: Array, start: Array, inside: Array, result: Array) -> Array:
-            left, right = (
-                jnp.where(inside, lax.dynamic_slice_in_dim(x, start, len(inside)), jnp.zeros((), x.dtype))
-                for x in (lhs, rhs)
-            )
-            part = product(self.chip, left, right, (((0,), (0,)), ((), ())))
+            left = lax.dynamic_slice_in_dim(columns, start, len(inside), axis=1)
+            right = _only(inside, lax.dynamic_slice_in_dim(rhs, start, len(inside)))
+            part = product(self.chip, left, right, (((1,), (0,)), ((), ())))
             return lax.dynamic_update_index_in_dim(result, result[group] + part, group, axis=0)
 
-        result = jnp.zeros((len(sizes), lhs.shape[1], rhs.shape[1]), accumulator(lhs))
-        return self._each_tile(len(lhs), sizes, visit, result)
+        return self._each_tile(rhs, sizes, visit, (len(sizes), lhs.shape[1], rhs.shape[1]))
 
-    def _each_tile(self, rows: int, sizes: Array, visit: Visit, result: Array) -> Array:
-        """Calls `visit(group, first row, which rows are the group's, result)`."""
-        # Half an average group: a group's last tile wastes half its rows, and small tiles run slowly.
-        smallest, largest = (16, 256) if self.chip.platform == "cpu" else (128, 4096)
-        tile = min(rows, largest, max(smallest, 2 ** int(math.log2(max(1, rows / len(sizes) / 2)))))
-        row_ends, tiles = jnp.cumsum(sizes), (sizes + tile - 1) // tile
-        tile_ends = jnp.cumsum(tiles)
+    def _each_tile(self, rows: Array, sizes: Array, visit: Visit, shape: tuple[int, ...]) -> Array:
+        """Starts from zeros, and calls `visit(group, first row, which rows are the group's, result)`."""
 
-        def step(index: Array, result: Array) -> Array:
-            group = jnp.sum(tile_ends <= index)
-            first = row_ends[group] - sizes[group] + (index - tile_ends[group] + tiles[group]) * tile
-            start = jnp.minimum(first, rows - tile)
-            row = start + jnp.arange(tile)[:, None]
-            return visit(group, start, (first <= row) & (row < row_ends[group]), result)
+        def cover(tile: int, starts: Array, stops: Array, result: Array) -> Array:
+            tiles = (stops - starts + tile - 1) // tile
+            tile_ends = jnp.cumsum(tiles)
 
-        return lax.fori_loop(0, tile_ends[-1], step, result)
+            def step(index: Array, result: Array) -> Array:
+                group = jnp.sum(tile_ends <= index)
+                first = starts[group] + (index - tile_ends[group] + tiles[group]) * tile
+                start = jnp.minimum(first, len(rows) - tile)
+                row = start + jnp.arange(tile)[:, None]
+                return visit(group, start, (first <= row) & (row < stops[group]), result)
+
+            return lax.fori_loop(0, tile_ends[-1], step, result)
+
+        # A zero that XLA cannot see through, or it makes one array for all the loops, early, and copies it.
+        zero = jnp.where(sizes[0] < 0, rows[0, 0].astype(accumulator(rows)), 0)
+        result, ends = jnp.full(shape, zero), jnp.cumsum(sizes)
+        # Large tiles run fastest but waste rows, so a short remainder gets a small one.
+        smallest, largest = (32, 512) if self.chip.platform == "cpu" else (128, 4096)
+        average = 2 ** round(math.log2(max(1, len(rows) / len(sizes))))
+        tile = min(len(rows), largest, max(smallest, average))
+        if tile < 4 * smallest:
+            return cover(tile, ends - sizes, ends, result)
+        cuts = jnp.where(sizes % tile <= tile // 4, ends - sizes % tile, ends)
+        return cover(tile // 4, cuts, ends, cover(tile, ends - sizes, cuts, result))
 
 
 @dataclass(frozen=True)

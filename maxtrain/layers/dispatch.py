@@ -58,8 +58,8 @@ def _move(x: Array, sources: Int[Array, "new from"], destinations: Int[Array, "o
 
     `destinations` is the same map seen from the old rows, which makes the backward pass a gather too.
     """
-    rows = x.at[sources].get(mode="fill", fill_value=0)
-    return rows[:, 0] if sources.shape[1] == 1 else rows.sum(1, dtype=jnp.float32).astype(x.dtype)
+    rows = [x.at[column].get(mode="fill", fill_value=0).astype(jnp.float32) for column in sources.T]
+    return sum(rows[1:], rows[0]).astype(x.dtype)
 
 
 _move.defvjp(

@@ -17,6 +17,10 @@ def rotate(x: Heads, positions: Int[Array, "#batch length"], spec: RopeSpec) -> 
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if spec.magnitude != 1:
         cos, sin = cos * spec.magnitude, sin * spec.magnitude
+    if spec.interleaved:
+        x = jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1)
+    # Whole heads times whole tables: XLA on CPU does not vectorize the same sum written by halves.
+    cos, sin = jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1)
     wide = x.astype(jnp.float32)
-    first, second = (wide[..., 0::2], wide[..., 1::2]) if spec.interleaved else jnp.split(wide, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    partners = jnp.concatenate(jnp.split(wide, 2, axis=-1)[::-1], axis=-1)
+    return (wide * cos + partners * sin).astype(x.dtype)

@@ -8,7 +8,8 @@ from maxtrain.runtime.secrets import is_secret
 
 # By kind of machine; `kinds_of` says which apply. A JAX_* variable sets that `jax.config` option.
 DEFAULTS: dict[str, list[tuple[str, str]]] = {
-    "cpu": [],
+    # A step then runs on the main thread, the only one whose heap can keep its memory (allocator.py).
+    "cpu": [("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")],
     "virtual": [
         # Many devices share a few cores, so one may reach a collective long after XLA's 40 s.
         ("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=3600"),
