@@ -19,7 +19,7 @@ __all__ = ["train_compile"]
 
 
 def train_compile(config: FrozenConfigDict) -> dict[str, Any]:
-    """Returns `parameters` and, per device, `argument_bytes`, `temp_bytes`, `fits`, `collectives`, `kernels`."""
+    """Returns `parameters`, `argument_bytes` and `temp_bytes`, `fits`, `collectives`, `kernels`."""
     if config.compile_topology and config.cpu_devices:
         raise ConfigError("compile_topology and cpu_devices each name the devices to compile for. Set one.")
     if not (config.compile_topology or config.cpu_devices or config.hardware == "cpu"):

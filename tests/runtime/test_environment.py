@@ -97,7 +97,8 @@ from maxtrain import pyconfig
 from maxtrain.runtime import process
 process.find_accelerators = lambda: ["gfx942"]
 jax.distributed.initialize = None
-config = pyconfig.initialize(["test"], env={"JAX_DEBUG_NANS": "true", "XLA_FLAGS": "--xla_dump_max_hlo_modules=1"}, %s)
+env = {"JAX_DEBUG_NANS": "true", "XLA_FLAGS": "--xla_dump_max_hlo_modules=1"}
+config = pyconfig.initialize(["test"], env=env, %s)
 process.start(config)
 process.start(config)
 print(jax.config.jax_debug_nans, os.environ.get("HSA_NO_SCRATCH_RECLAIM"), os.environ["XLA_FLAGS"])

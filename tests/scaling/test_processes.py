@@ -147,8 +147,8 @@ def test_a_single_process_opens_no_socket():
     code = """if True:
         import psutil, sys
         from maxtrain import pyconfig, train
-        calls = []
-        sys.addaudithook(lambda name, _: name in ("socket.connect", "socket.getaddrinfo") and calls.append(name))
+        calls, contacts = [], ("socket.connect", "socket.getaddrinfo")
+        sys.addaudithook(lambda name, _: name in contacts and calls.append(name))
         train.train(pyconfig.initialize(sys.argv, dry_run=True, hardware=""))
         assert not calls and not psutil.Process().net_connections(), calls
     """
