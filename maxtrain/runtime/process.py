@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import threading
+from importlib.util import find_spec
 from typing import Any
 
 from absl import logging
@@ -72,7 +73,9 @@ def _configure_jax(config: FrozenConfigDict, on_cpu: bool) -> None:
             kind = type(jax.config.values[name.lower()])
             value: Any = text.lower() in ("1", "true", "t", "yes", "y", "on") if kind is bool else text
             jax.config.update(name.lower(), kind(value) if kind in (int, float) else value)
-    if on_cpu:
+    # JAX names its platforms if it sees a TPU. If not, libtpu's search for one only prints errors.
+    undecided = not (config.hardware or jax.config.values["jax_platforms"])
+    if on_cpu or (undecided and find_spec("libtpu") and not find_spec("jax_plugins")):
         jax.config.update("jax_platforms", "cpu")
     if config.cpu_devices:
         jax.config.update("jax_num_cpu_devices", config.cpu_devices)
