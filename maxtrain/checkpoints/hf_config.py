@@ -35,13 +35,14 @@ _ONLY = {
 _NULLABLE = re.compile(r".*(window|softcapping|_rank|key_value_heads|head_dim|shared_experts|topk_prob)")
 # Provenance, token ids, and settings of transformers' own trainer, kernels and generation.
 _METADATA = re.compile(
-    r"_.*|.*_version|.*_token_(id|index)|output_.*|return_dict.*|unsloth.*|transformers\.js_config|is_\w+_config"
-    r"|model_type|architectures|auto_map|(torch_)?dtype|name_or_path|model_name|tokenizer_class|prefix"
+    r"_.*|.*_version|.*_token(_id|_index)?|return_dict.*|unsloth.*|transformers\.js_config|is_\w+_config"
+    r"|model_type|architectures|auto_map|(torch_)?dtype|name_or_path|model_name|tokenizer_class|is_decoder"
     r"|id2label|label2id|num_labels|problem_type|finetuning_task|task_specific_params|initializer_range"
     r"|use_cache|(attn|cache|experts)_implementation|pretraining_tp|gradient_checkpointing|use_bfloat16"
-    r"|router_aux_loss_coef|chunk_size_feed_forward|(max|min)_(length|new_tokens)|max_seq(uence)?_len(gth)?"
-    r"|do_sample|temperature|top_[kp]|typical_p|\w+_penalty|num_beam\w+|num_return_sequences|early_stopping"
-    r"|\w*no_repeat_ngram_size|\w*suppress_tokens|bad_words_ids"
+    r"|output_(attentions|hidden_states|router_logits|scores|past)|router_aux_loss_coef|chunk_size_\w+"
+    r"|(max|min)_(length|new_tokens)|max_seq(uence)?_len(gth)?|do_sample|temperature|top_[kp]|typical_p"
+    r"|\w+_penalty|num_beam\w+|num_return_sequences|early_stopping|\w*no_repeat_ngram_size"
+    r"|\w*suppress_tokens|bad_words_ids"
 )
 
 
@@ -103,7 +104,7 @@ def _read(given: Options) -> tuple[HfForm, Keys]:
     name = types[given["model_type"]]
     form = forms[name]
     if "text_config" in given:  # The rest describes the other towers.
-        outer = {key: given.get(key) for key in ("tie_word_embeddings", "quantization_config")}
+        outer = {key: given.get(key) for key in ("model_type", "tie_word_embeddings", "quantization_config")}
         given = given["text_config"] | {key: value for key, value in outer.items() if value is not None}
     options = COMMON | form.options | given
     if problems := list(_problems(form, options)):
@@ -138,8 +139,9 @@ def _problems(form: HfForm, options: Options) -> Iterator[str]:
             if value not in only[name]:
                 yield f"{shown} is not implemented (only {json.dumps(only[name][0])} is)"
         elif name not in defaults:
-            if value and not _METADATA.fullmatch(name):
-                yield f"{shown} is not implemented for {form.model_type}"
+            idle = name == "layer_types" and set(value or ()) == {FULL} and not options.get("sliding_window")
+            if value and not idle and not _METADATA.fullmatch(name):
+                yield f"{shown} is not implemented for {form.model_type} (if it changes nothing, delete it)"
         elif default is not None and not (value is None and _NULLABLE.fullmatch(name)):
             if _kind(value) != _kind(default):
                 yield f"{shown} must be {_kind(default)}"
@@ -188,7 +190,8 @@ def _write(form: HfForm, keys: Keys) -> Options:
         elif not value and re.search("window|softcapping|rank", option):
             value = None
         options[option] = value
-    options |= form.write(keys)
+    own = form.write(keys)
+    options = {name: value for name, value in (options | own).items() if own.get(name, True) is not None}
     if "rope_parameters" in options:
         return options
     options.setdefault("rope_scaling", write_scaling(keys))

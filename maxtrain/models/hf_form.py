@@ -87,7 +87,7 @@ class HfForm:
     keys: Mapping[str, str | None] = field(default_factory=dict)
     # Options that are implemented at these values only.
     only: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    # What the tables cannot say, in each direction.
+    # What the tables cannot say, in each direction. Writing None leaves an option out.
     read: Callable[[Options], Keys] = _nothing
     write: Callable[[Keys], Options] = _nothing
     # A layer's names beyond `NAMES`. Experts with no {} for their number are fused, as `gate_up_proj`.

@@ -104,10 +104,11 @@ STORED_OTHERWISE = {
         **_GPT_OSS,
         "hidden_size": 64,
         "intermediate_size": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
     },
     "gemma3-multimodal": {
         "model_type": "gemma3",
-        "text_config": _BASE | {"sliding_window": 5, "layer_types": [SLIDING, FULL]},
+        "text_config": _BASE | _GEMMA | {"layer_types": [SLIDING, FULL]},
         "vision_config": {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
         | {"num_attention_heads": 1, "image_size": 4, "patch_size": 2},
         "mm_tokens_per_image": 4,
@@ -119,6 +120,7 @@ STORED_OTHERWISE = {
         | {"num_attention_heads": 1, "num_key_value_heads": 1, "patch_size": 2, "position_embedding_size": 4},
     },
 }
+ALL = CASES | STORED_OTHERWISE
 
 # Each preset's parameters, as transformers counts them.
 PARAMETERS = {

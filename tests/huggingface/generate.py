@@ -61,34 +61,35 @@ def _pack(shapes, tensors):
         shapes |= packed
 
 
-def record(case, folder):
-    """transformers saves the case, every tensor is made random, and transformers loads and runs it."""
-    config = transformers.AutoConfig.for_model(**copy.deepcopy((cases.CASES | cases.STORED_OTHERWISE)[case]))
+def record(options, folder):
+    """transformers saves a model, every tensor is made random, and transformers loads and runs it."""
+    options = copy.deepcopy(options)
+    quantization = options.pop("quantization_config", None)
+    config = transformers.AutoConfig.for_model(**options)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     options = json.loads((folder / "config.json").read_text())
     with safetensors.safe_open(folder / "model.safetensors", "np") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in sorted(file.keys())}
     tensors = {name: support.random_tensor(name, shape) for name, shape in shapes.items()}
-    if case.endswith("mxfp4"):
+    if quantization:
         _pack(shapes, tensors)
     model = load(support.write_folder(folder, options, tensors))
-    if case.endswith("mxfp4"):
-        options["quantization_config"] = {"quant_method": "mxfp4"}
+    if quantization:
+        options["quantization_config"] = quantization
     logits = logits_of(model)
-    losses = {"losses": _losses(model)} if case in cases.CASES else {}
-    return {"config": options, "tensors": shapes, **losses}, logits
+    return {"config": options, "tensors": shapes, "losses": _losses(model)}, logits
 
 
 def main(names):
-    for case in names or cases.CASES | cases.STORED_OTHERWISE:
+    for case in names or cases.ALL:
         with tempfile.TemporaryDirectory() as scratch:
-            facts, logits = record(case, Path(scratch, "theirs"))
+            facts, logits = record(cases.ALL[case], Path(scratch, "theirs"))
             lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in facts.items()]
             (support.EXPECTED / f"{case}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
             np.save(support.EXPECTED / f"{case}.npy", logits)
             folder = support.folder_of(case, Path(scratch))
             report = f"{case}: logits {abs(support.our_logits(hf_model=folder) - logits).max():.1e}"
-            if "losses" in facts:
+            if case in cases.CASES:
                 report += (
                     f", losses {abs(np.subtract(support.our_losses(folder), facts['losses'])).max():.1e}"
                 )

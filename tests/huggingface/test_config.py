@@ -70,6 +70,7 @@ def test_an_older_config_is_the_same_model_as_its_preset(preset, tmp_path):
         ("qwen3", {"layer_types": None}),
         ("ministral", {"model_type": "mistral"}),
         ("gemma2", {"layer_types": None}),
+        ("llama", {"layer_types": [FULL, FULL]}),
         (
             "gemma3",
             {"layer_types": None, "sliding_window_pattern": 2, "rope_parameters": None, "rope_theta": 700}
@@ -96,6 +97,8 @@ def test_another_spelling_gives_the_same_model(case, older, tmp_path):
         ("llama", "rope_parameters", {"rope_type": "llama3", "factor": 8}, "low_freq_factor"),
         ("llama", "rope_interleaved", True, "rope_interleaved"),
         ("llama", "residual_multiplier", 0.22, "residual_multiplier"),
+        ("llama", "output_multiplier", 0.5, "output_multiplier"),
+        ("mixtral", "layer_types", [FULL, FULL], "layer_types"),
         ("llama", "sliding_window", 16, "sliding_window"),
         ("llama", "hidden_act", "mish", "mish"),
         ("llama", "is_causal", False, "is_causal"),

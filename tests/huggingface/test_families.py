@@ -9,7 +9,7 @@ from tests.huggingface import cases, support
 _QUICK = ("gemma2", "gpt-oss")
 
 
-@pytest.mark.parametrize("case", cases.CASES | cases.STORED_OTHERWISE)
+@pytest.mark.parametrize("case", cases.ALL)
 def test_logits_are_those_of_transformers(case, tmp_path):
     logits = support.our_logits(hf_model=support.folder_of(case, tmp_path))
     np.testing.assert_allclose(logits, support.expected_logits(case), rtol=0, atol=1e-4)

@@ -19,19 +19,26 @@ def spec(config: FrozenConfigDict) -> ModelSpec:
 
 
 def _read(options: Options) -> Keys:
-    if options["attn_logit_softcapping"]:
-        logging.warning("transformers does not apply attn_logit_softcapping to Gemma 3, so neither do we.")
     ropes = options["rope_parameters"] or {FULL: {}, SLIDING: {}}
     local = {"rope_theta": options["rope_local_base_freq"]} | ropes[SLIDING]
     keys = read_ropes(ropes[FULL] | (options["rope_scaling"] or {}), local, options)
     if not options["layer_types"]:
         period, depth = options["sliding_window_pattern"], options["num_hidden_layers"]
         keys["layer_types"] = sliding_except_every(period, depth)
+    overlooked = ["attn_logit_softcapping"]
+    if options["model_type"] == "gemma3":  # the multimodal class
+        overlooked.append("final_logit_softcapping")
+        keys["final_logits_soft_cap"] = 0
+    for name in filter(options.get, overlooked):
+        logging.warning("transformers does not apply %s to this Gemma 3, so neither do we.", name)
     return keys
 
 
 def _write(keys: Keys) -> Options:
-    return gemma2.write_scalar(keys) | {"rope_local_base_freq": write_ropes(keys)[SLIDING]["rope_theta"]}
+    ropes = write_ropes(keys)
+    if ropes[SLIDING]["rope_type"] != "default":  # which the older spelling cannot say
+        return gemma2.write_scalar(keys) | {"rope_parameters": ropes}
+    return gemma2.write_scalar(keys) | {"rope_local_base_freq": ropes[SLIDING]["rope_theta"]}
 
 
 HF = HfForm(

@@ -3,7 +3,7 @@
 from ml_collections import FrozenConfigDict
 
 from maxtrain.layers.specs import ModelSpec
-from maxtrain.models.hf_form import FULL, SLIDING, HfForm, Keys, Options
+from maxtrain.models.hf_form import HfForm, Keys, Options
 from maxtrain.models.standard import GLOBAL, LOCAL, decoder
 
 
@@ -13,10 +13,10 @@ def spec(config: FrozenConfigDict) -> ModelSpec:
 
 
 def _write(keys: Keys) -> Options:
+    # transformers takes any config that has `layer_types` for a Ministral, which must have a window.
     if len(set(keys["layer_types"])) == 1:
-        return {}
-    layer_types = [SLIDING if kind == LOCAL else FULL for kind in keys["layer_types"]]
-    return {"model_type": "ministral", "architectures": ["MinistralForCausalLM"], "layer_types": layer_types}
+        return {"layer_types": None}
+    return {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
 
 
 SIZES = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
