@@ -1,4 +1,4 @@
-"""Print transformers' median milliseconds per decoding step, in bfloat16 on CPU, for each batch size, as JSON.
+"""Print transformers' median milliseconds per decoding step in bfloat16, for each batch size, as JSON.
 
 Usage: transformers_decode.py MODEL CONTEXT STEPS BATCH...
 """

@@ -71,6 +71,7 @@ class Engine:
         config, model = self.config, self.model
         stored = config.kv_quant_dtype if config.quantize_kvcache else config.dtype
         lines = describe_model(config, model.blueprint, packed=False) | {
+            "numerics": f"{config.dtype} matmuls, on matrices converted once; layers are not scanned",
             "weights": describe_weights(config),
             "cache": f"{self.slots} x {self.length} tokens in {stored}",
             "memory": describe_memory(config, self.mesh, self.needs),
@@ -114,10 +115,11 @@ class Engine:
     def _call(self, function: Callable[..., Any], size: int, *arguments: Any) -> Any:
         if (function, size) not in self.programs:
             shapes = self._state_shapes(1, size) if function is _prefill else self.shapes
-            whole = sharding(self.mesh, ())  # so that every process can read the tokens
+            whole = sharding(self.mesh, ())  # every process has the same prompts, and reads the tokens
             step = Step(whole, None, whole)  # type: ignore[arg-type]
             program = jax.jit(
                 functools.partial(function, self.model, shapes),
+                in_shardings=jax.tree.map(lambda x: getattr(x, "sharding", whole), arguments),
                 out_shardings=_shardings(shapes) if function is _insert else (_shardings(shapes), step),
                 donate_argnums=() if function is _prefill else 0,
             )

@@ -130,7 +130,8 @@ void Share(ffi::ThreadPool& pool, int64_t count, Work work) {
   };
   for (int64_t i = 1; i < std::min(pool.num_threads(), count); i++) pool.Schedule(decltype(help)(help));
   help();
-  while (progress->done < count) std::this_thread::yield();
+  for (int spins = 0; progress->done < count; spins++)
+    if (spins > 100000) std::this_thread::yield();  // the helper has lost its core
 }
 
 // Calls use(the buffer's data), as a pointer to its own type.

@@ -143,7 +143,8 @@ for keys in json.loads(sys.argv[1]):
     step = next(program for (_, size), program in engine.programs.items() if size == 0).as_text()
     moved = [line for line in step.splitlines() if " all-gather(" in line and ",200," in line.split("(")[0]]
     keys = engine.shapes.caches[-1].parts[0].values
-    print(json.dumps([float(np.median(errors)), float(errors.max()), moved, keys.sharding.shard_shape(keys.shape)]))
+    shard = keys.sharding.shard_shape(keys.shape)
+    print(json.dumps([float(np.median(errors)), float(errors.max()), moved, shard]))
 """
 
 
