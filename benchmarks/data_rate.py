@@ -4,7 +4,7 @@
 
 rate:  tokens/s of reading, tokenizing and packing, against the tokenizer alone on the same cores.
 scale: seconds to the first batch and peak memory, with DATA repeated to 100 MB and to 1 GB of JSON Lines.
-step:  seconds per step of the dense workload on DATA, against synthetic data.
+step:  seconds per step of a tiny model on DATA, against synthetic data.
 """
 
 import argparse
@@ -14,13 +14,12 @@ import json
 import multiprocessing
 import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
+import numpy as np
 from ml_collections import FrozenConfigDict
 
 from maxtrain import pyconfig
@@ -28,10 +27,13 @@ from maxtrain.data.loader import TrainingData, prepare_tokenizer
 from maxtrain.data.order import Cursor, Stream
 from maxtrain.data.sources import Selection
 from maxtrain.data.tokenizers import load_tokenizer
+from maxtrain.runtime import allocator, process
 
 ROWS, LENGTH = 8, 2048
 SAMPLE_CHARACTERS = 24 << 20
 REPEATS = 3
+STEPS = 120
+STEP_BYTES = 512 << 20  # Ample for the temporaries of a tiny step.
 
 
 def configure(data: str, tokenizer: str) -> FrozenConfigDict:
@@ -103,29 +105,48 @@ def scale(data: str, tokenizer_path: str) -> None:
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
             file.writelines(itertools.repeat(lines, round(megabytes * 10**6 / len(lines))))
             file.flush()
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
                 print(
                     f"scale: {megabytes} MB:",
-                    process.submit(first_batches, file.name, tokenizer_path).result(),
+                    worker.submit(first_batches, file.name, tokenizer_path).result(),
                 )
 
 
-def step_seconds(*keys: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "metrics.jsonl")
-        run = ["dense.yml", "steps=35", f"base_output_directory={folder}", f"metrics_file={metrics}"]
-        command = [sys.executable, "-m", "maxtrain.train", *run, *keys]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        rows = metrics.read_text().splitlines()[5:]
-    # The mean, since the median would hide the steps during which a chunk is tokenized.
-    return statistics.mean(json.loads(row)["perf/step_time_seconds"] for row in rows)
+def step_times(**keys: object) -> Iterator[float]:
+    """The seconds of each step of a tiny model, the wait for its batch included."""
+    config = pyconfig.initialize(["data_rate", "base.yml"], tiny=True, **keys)
+    process.start(config)
+    import jax
+
+    from maxtrain.runtime.mesh import build_mesh
+    from maxtrain.training.feed import feed
+    from maxtrain.training.starting_point import StartingPoint
+    from maxtrain.training.step import TrainStep
+
+    step, start = TrainStep(config, build_mesh(config)), StartingPoint(config, None)
+    compiled, state = step.lower().compile(), start.state(step)
+    with contextlib.closing(start.data(start.tokenizer(), step.batch)) as data:
+        batches = feed(data, step.batch)
+        for index in itertools.count():
+            began = time.perf_counter()
+            state, _ = jax.block_until_ready(
+                compiled(state, next(batches)[0], np.int32(index), np.float32(1e-3))
+            )
+            yield time.perf_counter() - began
 
 
 def step(data: str, tokenizer_path: str) -> None:
-    vocabulary = f"vocab_size={-(-load_tokenizer(tokenizer_path).vocab_size // 128) * 128}"
-    kinds = ["dataset_type=", f"dataset_path={data}", f"tokenizer_path={tokenizer_path}"], []
-    runs = [[step_seconds(vocabulary, *keys) for keys in kinds] for _ in range(2)]
-    real, synthetic = map(min, zip(*runs, strict=True))
+    """The two runs take turns, step by step, so that the machine's drift falls on both."""
+    vocab_size = load_tokenizer(tokenizer_path).vocab_size
+    runs = zip(
+        step_times(vocab_size=vocab_size, dataset_path=data, tokenizer_path=tokenizer_path, num_epoch=10**6),
+        step_times(vocab_size=vocab_size, dataset_type="synthetic"),
+        strict=True,
+    )
+    next(runs)  # Compiles both.
+    with allocator.reusing_memory(STEP_BYTES):
+        # The mean, since the median would hide the steps during which a chunk is tokenized.
+        real, synthetic = np.mean(list(itertools.islice(runs, 5, 5 + STEPS)), axis=0)
     print(f"step: real text {real:.4f} s, synthetic {synthetic:.4f} s: {real / synthetic - 1:+.1%}")
 
 

@@ -21,7 +21,7 @@ from maxtrain.data.sources import Source
 
 _GROUP_BLOCKS = 32
 _GROUP_LARGE_BLOCKS = 4  # These stay open from window to window, each with its buffers.
-_WINDOW_BYTES = _GROUP_BLOCKS * BLOCK_BYTES
+_FULL_WINDOWS = 4  # More streams than this share as much memory between them.
 _MIN_BLOCKS_PER_STREAM = 8  # With fewer, dealing whole blocks would leave some streams far more to read.
 
 
@@ -99,7 +99,7 @@ class Stream:
     def _groups(self, source: Source, epoch: int, first: int) -> Iterator[tuple[list[int], bool]]:
         """The epoch's groups of blocks, each with whether all streams read it and share out its records."""
         order: Any = range(source.blocks)
-        width = _GROUP_BLOCKS if source.largest_block <= BLOCK_BYTES else _GROUP_LARGE_BLOCKS
+        width = self._window_blocks if source.largest_block <= BLOCK_BYTES else _GROUP_LARGE_BLOCKS
         if self.seed is None:
             width = 1
         elif source.blocks > width:
@@ -123,7 +123,7 @@ class Stream:
     ) -> Iterator[tuple[Cursor, Document]]:
         epoch, group, offsets, earlier, taken, total = cursor
         # Unshuffled, a window is one record, so that everything before a damaged one is trained on.
-        share = 1 if self.seed is None else _WINDOW_BYTES // len(blocks)
+        share = 1 if self.seed is None else self._window_blocks * BLOCK_BYTES // len(blocks)
         readers = _each(
             lambda at: _BlockReader(source, *at), zip(blocks, offsets or [0] * len(blocks), strict=True)
         )
@@ -143,6 +143,10 @@ class Stream:
                 taken, total = taken + 1, total + 1
                 yield Cursor(epoch, group, offsets, earlier, taken, total), document
             earlier, taken = earlier + count, 0
+
+    @property
+    def _window_blocks(self) -> int:
+        return min(_GROUP_BLOCKS, max(_GROUP_BLOCKS * _FULL_WINDOWS // self.count, 2))
 
     def _seed(self, *place: int) -> int:
         return zlib.crc32(repr((self.seed, *place)).encode())

@@ -9,6 +9,5 @@ def small_blocks(monkeypatch):
     for module in shards, text_files, record_files, order:
         monkeypatch.setattr(module, "BLOCK_BYTES", 256)
     monkeypatch.setattr(order, "_GROUP_BLOCKS", 4)
-    monkeypatch.setattr(order, "_WINDOW_BYTES", 1024)
     monkeypatch.setattr(loader, "_SMALL_DATA_BYTES", 0)
     monkeypatch.setattr(loader, "_ROWS_PER_STREAM", 1)

@@ -84,6 +84,16 @@ def test_resuming_does_not_reread_what_was_consumed(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("small_blocks")
+def test_many_streams_hold_each_target_once_and_resume_exactly(tmp_path):
+    documents = numbered([9] * 1500)
+    config = configure(write_jsonl(tmp_path / "a.jsonl", documents), data_streams=16)
+    whole, _ = train(config, batch_size=32)
+    assert sorted(pairs_in(whole)) == pairs_of(documents)
+    first, position = train(config, batch_size=32, steps=11, hosts=4)
+    assert_same(first + train(config, batch_size=32, position=position)[0], whole)
+
+
+@pytest.mark.usefixtures("small_blocks")
 def test_a_run_goes_on_with_more_epochs_another_batch_size_and_a_moved_folder(tmp_path):
     write_jsonl(tmp_path / "old" / "a.jsonl", DOCUMENTS)
     first, position = train(configure(tmp_path / "old"))
