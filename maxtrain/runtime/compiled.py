@@ -9,7 +9,12 @@ _COLLECTIVE = re.compile(
     re.MULTILINE,
 )
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+_UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+_OVERFLOWS = (
+    r"Used ([\d.]+)([KMGT]) of \S+ hbm",
+    r"\(([\d.]+)([KMGT])\) exceeds available HBM",  # it says "temporaries", but counts the arguments too
+    r"Allocation \(size=(\d+)()\) would exceed memory .*space=hbm",  # one array alone
+)
 
 
 def collectives(hlo: str) -> dict[str, dict[str, int]]:
@@ -35,5 +40,7 @@ def tpu_kernels(hlo: str) -> list[str]:
 
 def overflow_bytes(message: str) -> int | None:
     """The memory that the TPU compiler wanted, if running out of it is why it gave up."""
-    match = re.search(r"Used ([\d.]+)([BKMGT]) of \S+ hbm", message)
-    return round(float(match[1]) * 2 ** _UNITS[match[2]]) if match else None
+    for pattern in _OVERFLOWS:
+        if match := re.search(pattern, message):
+            return round(float(match[1]) * 2 ** _UNITS[match[2]])
+    return None

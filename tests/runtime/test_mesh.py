@@ -79,4 +79,5 @@ def test_collectives_are_counted_once_with_their_largest_result():
 
 def test_only_running_out_of_device_memory_counts_as_not_fitting():
     assert overflow_bytes("Ran out of memory in memory space hbm. Used 40.50G of 15.75G hbm.") == 81 * 2**29
+    assert overflow_bytes("HLO temporaries (32.00G) exceeds available HBM (15.75G).") == 2**35
     assert overflow_bytes("Ran out of memory in memory space vmem. Used 17.00M of 16.00M vmem.") is None

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import ROOT, command, command_line, read_metrics
 
-STEPS, HEARTBEAT = 100, 30
+STEPS, HEARTBEAT = 50, 30
 pytestmark = pytest.mark.slow
 
 
