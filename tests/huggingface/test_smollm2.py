@@ -42,8 +42,10 @@ def our_loss(texts, **weights):
 def test_it_gives_the_logits_of_transformers(judge):
     ids = np.array([judge.transformers.AutoTokenizer.from_pretrained(MODEL)(TEXTS[0]).input_ids])
     ours, theirs = our_logits(ids, hf_model=MODEL), judge.logits_of(judge.load(MODEL), ids)
-    print(f"largest difference {abs(ours - theirs).max():.1e}, largest logit {abs(theirs).max():.0f}")
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+    print("largest difference at each position:", abs(ours - theirs).max(-1)[0])
+    np.testing.assert_allclose(ours[:, 1:], theirs[:, 1:], rtol=0, atol=1e-4)
+    # At the first position, transformers in float32 is itself 1.3e-4 from transformers in float64.
+    np.testing.assert_allclose(ours[:, 0], theirs[:, 0], rtol=0, atol=1e-5 * abs(theirs).max())
 
 
 def test_transformers_gives_our_loss_before_and_after_fine_tuning(judge, texts, tmp_path):
