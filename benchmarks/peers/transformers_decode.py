@@ -3,6 +3,7 @@
 Usage: transformers_decode.py MODEL CONTEXT STEPS BATCH...
 """
 
+import inspect
 import json
 import statistics
 import sys
@@ -16,9 +17,10 @@ import transformers
 def step_milliseconds(model: torch.nn.Module, batch: int, context: int, steps: int) -> float:
     """A bare loop, which is a little faster than `generate`."""
     output, times = model(torch.randint(model.config.vocab_size, (batch, context)), logits_to_keep=1), []
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for _ in range(2 + steps):
         start = time.perf_counter()
-        output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+        output = model(output.logits.argmax(-1), **{name: output[name]})
         times.append(time.perf_counter() - start)
     return statistics.median(times[2:]) * 1e3
 

@@ -28,6 +28,8 @@ class ServingModel:
 
     def __init__(self, config: FrozenConfigDict, mesh: Mesh):
         keys = {"scan_layers": False, "sparse_matmul": True, "capacity_factor": -1.0}
+        if config.quantization:  # megablox would widen every expert at every step
+            keys["megablox"] = False
         run = execution(FrozenConfigDict(config.to_dict() | keys), mesh, training=False)
         assert run.grouped_matmul
         self.run = run = replace(
