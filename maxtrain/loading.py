@@ -1,4 +1,4 @@
-"""`load_model`."""
+"""The model, for users' own programs: as an NNX module, or as a Linen one."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,8 @@ from ml_collections import FrozenConfigDict
 from maxtrain.runtime import process
 
 if TYPE_CHECKING:
+    from flax import linen
+
     from maxtrain.models.transformer import Transformer
 
 
@@ -22,3 +24,17 @@ def load_model(config: FrozenConfigDict) -> "Transformer":
     blueprint = Blueprint.from_config(config, mesh)
     check_memory(config, mesh, {"weights": bytes_per_device(blueprint.shapes)})
     return blueprint.bind(load_weights(config, blueprint))
+
+
+def linen_model(config: FrozenConfigDict) -> "linen.Module":
+    """The same model through Flax's bridge. `init` gives fresh weights, as plain nested arrays."""
+    process.start(config)
+    from flax import nnx
+
+    from maxtrain.models.blueprint import execution
+    from maxtrain.models.registry import model_spec
+    from maxtrain.models.transformer import Transformer
+    from maxtrain.runtime.mesh import build_mesh
+
+    run = execution(config, build_mesh(config), training=False)
+    return nnx.bridge.to_linen(Transformer, model_spec(config), run, metadata_fn=None)

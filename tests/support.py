@@ -39,3 +39,59 @@ def command(name, *arguments, check=True, **keys):
 
 def read_metrics(run_folder):
     return [json.loads(line) for line in Path(run_folder, "metrics.jsonl").read_text().splitlines()]
+
+
+# One preset for each way that a layer can be built.
+FAMILIES = {
+    "llama2": "llama2-7b",
+    "mixtral": "mixtral-8x7b",
+    "qwen3": "qwen3-8b",
+    "qwen3_moe": "qwen3-30b-a3b",
+    "gemma2": "gemma2-9b",
+    "gemma3": "gemma3-12b",
+    "gemma4": "gemma4-31b",
+    "gemma4_moe": "gemma4-26b",
+    "deepseek": "deepseek2-16b",
+    "gpt_oss": "gpt-oss-20b",
+}
+MICRO = {
+    "base_emb_dim": 32,
+    "head_dim": 8,
+    "base_mlp_dim": 48,
+    "vocab_size": 300,
+    "max_target_length": 16,
+    "per_device_batch_size": 4,
+}
+
+
+def micro(**keys):
+    """Smaller still than tiny, and in float32."""
+    return tiny(**{**MICRO, "dtype": "float32", **keys})
+
+
+def train_step(config):
+    from maxtrain.runtime.mesh import build_mesh
+    from maxtrain.training.step import TrainStep
+
+    return TrainStep(config, build_mesh(config))
+
+
+def random_batch(step, lengths=None):
+    """One document in each row, of the given lengths; the rest is padding."""
+    import numpy as np
+
+    rows, length = step.batch.size, step.config.max_target_length
+    ids = np.random.default_rng(0).integers(0, step.config.vocab_size, (rows, length + 1))
+    positions = np.tile(np.arange(length), (rows, 1))
+    real = positions < np.array(lengths or [length] * rows)[:, None]
+    fields = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "segment_ids": real, "positions": positions}
+    return step.batch.to_devices(fields)
+
+
+def unstacked(arrays):
+    from maxtrain.layers.layout import unstacked_names
+
+    layers = {}
+    for name, x in arrays.items():
+        layers.update(zip(unstacked_names(name), x, strict=True) if unstacked_names(name) else {name: x})
+    return layers

@@ -47,7 +47,7 @@ def cross_entropy(
 
 def chunk_tokens(chip: Chip, tokens: int, vocab: int) -> int:
     """Every chunk adds to the whole head's gradient, so small chunks cost time, and large ones memory."""
-    most = max(256, 2 ** (25 if chip.platform == "cpu" else 27) // vocab)
+    most = max(256, min(1024, 2**25 // vocab) if chip.platform == "cpu" else 2**27 // vocab)
     return -(-tokens // -(-tokens // most))
 
 

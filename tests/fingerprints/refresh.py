@@ -1,0 +1,51 @@
+"""Fingerprints of each family's tiny training step. `make fingerprints` rewrites expected.json.
+
+They change whenever the step's operations do, so a slowdown shows as a diff on any machine. The step is
+traced for one kind of CPU and one JAX, and compiled for AVX2, whatever this machine has.
+"""
+
+import collections
+import json
+import os
+import re
+from pathlib import Path
+from unittest import mock
+
+from tests.support import FAMILIES, tiny, train_step
+
+JAX_VERSION = "0.10.2"
+EXPECTED = Path(__file__).with_name("expected.json")
+CASES = [f"{family} {precision}" for family in FAMILIES for precision in ("bf16", "fp8")]
+_OPTIONS = {"xla_cpu_max_isa": "AVX2", "xla_backend_optimization_level": 0}
+
+
+def lower(case):
+    from maxtrain.runtime.chip import Chip
+
+    family, precision = case.split()
+    config = tiny(model_name=FAMILIES[family], quantization="fp8" if precision == "fp8" else "")
+    with mock.patch("maxtrain.models.blueprint.chip_of", return_value=Chip("cpu", native_bf16=True)):
+        return train_step(config).lower()
+
+
+def operations(lowered):
+    return dict(sorted(collections.Counter(re.findall(r"stablehlo\.(\w+)", lowered.as_text())).items()))
+
+
+def fingerprint(case):
+    lowered = lower(case)
+    compiled = lowered.compile(_OPTIONS)
+    return {
+        "flops": round(compiled.cost_analysis()["flops"]),
+        "temp_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "operations": operations(lowered),
+    }
+
+
+if __name__ == "__main__":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+
+    if jax.__version__ != JAX_VERSION:
+        raise SystemExit(f"Fingerprints are for jax {JAX_VERSION}, which Python 3.11 installs.")
+    EXPECTED.write_text(json.dumps({case: fingerprint(case) for case in CASES}, indent=1) + "\n")

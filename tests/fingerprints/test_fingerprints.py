@@ -1,0 +1,38 @@
+import json
+import platform
+
+import jax
+import pytest
+
+from maxtrain.kernels.blockwise_attention import _Tiling
+from tests.fingerprints.refresh import CASES, EXPECTED, JAX_VERSION, fingerprint, lower, operations
+
+pytestmark = pytest.mark.skipif(
+    (jax.__version__, platform.machine(), jax.default_backend()) != (JAX_VERSION, "x86_64", "cpu"),
+    reason=f"the fingerprints are for jax {JAX_VERSION} on an x86 CPU",
+)
+
+
+def expected(case):
+    return json.loads(EXPECTED.read_text())[case]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_the_training_step_is_unchanged(case):
+    assert fingerprint(case) == expected(case), "If this family was meant to change, run `make fingerprints`."
+
+
+def test_a_needless_reshape_of_the_attention_scores_is_caught(monkeypatch):
+    assert operations(lower("gemma2 bf16")) == expected("gemma2 bf16")["operations"]
+    scores = _Tiling.scores
+
+    def reshaped(*arguments):
+        x = scores(*arguments)
+        return x.reshape(-1, *x.shape[2:]).reshape(x.shape)
+
+    monkeypatch.setattr(_Tiling, "scores", reshaped)
+    jax.clear_caches()
+    planted = operations(lower("gemma2 bf16"))
+    jax.clear_caches()
+    assert planted["reshape"] > expected("gemma2 bf16")["operations"]["reshape"]
