@@ -1,4 +1,4 @@
-"""Train a tiny dense and a tiny MoE model in bf16, fp8 and nanoo_fp8, over several seeds, and plot the losses.
+"""Train tiny dense and MoE models in bf16, fp8 and nanoo_fp8, over several seeds, and plot the losses.
 
     python -m benchmarks.fp8_curves [--seeds N] [--output FOLDER] [key=value ...]
 
