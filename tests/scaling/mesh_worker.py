@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import sys
+from unittest import mock
 
 import numpy as np
 
@@ -47,6 +48,7 @@ def packed_batch(rows, vocab, seed):
 def train(keys, axes):
     import jax
 
+    from maxtrain.quant.grouped import GroupedMatmul
     from maxtrain.runtime.mesh import build_mesh
     from maxtrain.training.step import State, TrainStep
 
@@ -55,8 +57,12 @@ def train(keys, axes):
     sizes = {"ici_fsdp_parallelism": 1, "per_device_batch_size": keys.pop("rows", 8) / devices, **sizes}
     config = pyconfig.initialize(["worker", "base.yml"], **SMALL | keys | sizes)
     step = TrainStep(config, build_mesh(config, jax.devices()[:devices]))
-    compiled, random = step.lower().compile(), np.random.default_rng(0)
-    shapes = step.blueprint.shapes
+    with mock.patch.object(
+        GroupedMatmul, "__call__", autospec=True, side_effect=GroupedMatmul.__call__
+    ) as spy:
+        compiled = step.lower().compile()
+    grouped = sorted({(len(rows), len(kernels)) for (_, rows, kernels, _), _ in spy.call_args_list})
+    shapes, random = step.blueprint.shapes, np.random.default_rng(0)
     # Not the usual fresh weights, whose zero biases would hide a bias that is added twice.
     start = {name: random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in shapes.items()}
     state = State({name: jax.device_put(x, shapes[name].sharding) for name, x in start.items()}, {})
@@ -67,7 +73,8 @@ def train(keys, axes):
         losses.append(float(metrics["loss"]))
         gradients = gradients or {name: np.asarray(x) - start[name] for name, x in state.weights.items()}
     held = {name: x.addressable_shards[0].data.size / x.size for name, x in state.weights.items()}
-    return {"losses": losses, "held": held, "flops": compiled.cost_analysis()["flops"]}, gradients
+    work = {"flops": compiled.cost_analysis()["flops"], "rows_and_experts": grouped}
+    return {"losses": losses, "held": held, **work}, gradients
 
 
 @functools.cache

@@ -68,9 +68,21 @@ def test_a_mesh_gives_the_losses_and_gradients_of_one_device(request, group, nam
 
 
 @pytest.mark.parametrize(("group", "name"), [case("dropless, experts"), case("capacity, experts")])
-def test_eight_devices_divide_the_experts_weights_and_work(request, group, name):
+def test_eight_devices_divide_the_experts_weights(request, group, name):
     result = request.getfixturevalue(group)[name]
     assert {share for weight, share in result["held"].items() if ".moe.up." in weight} == {1 / 8}
+
+
+def test_a_dropless_device_takes_its_own_expert_and_one_and_a_half_shares_of_the_rows(quick):
+    """XLA counts a loop's FLOPs as one turn's, so this reads the grouped matmul's operands instead."""
+    result, choices = quick["dropless, experts"], 8 * 32 * 2
+    assert result["alone"]["rows_and_experts"] == [[choices, 8]]
+    assert result["rows_and_experts"] == [[1.5 * choices / 8, 1]]
+
+
+@pytest.mark.slow
+def test_with_a_capacity_eight_devices_divide_the_flops(slow):
+    result = slow["capacity, experts"]
     assert result["flops"] < result["alone"]["flops"] / 5
 
 
