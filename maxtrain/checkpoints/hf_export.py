@@ -60,7 +60,8 @@ def write_model(
     with _replacing(folder) as staging:
         if write_tokenizer:
             write_tokenizer(staging)
-        places, size = {}, 0
+        places: dict[str, str] = {}
+        size = 0
         for file, tensors in shards:
             (staging / file).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
             places |= dict.fromkeys(tensors, file)
@@ -93,7 +94,7 @@ def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[s
         for weight, piece in parts:
             stacked = int(unstacked_names(weight) is not None)
             target = piece.view(tensor if piece.row is None else tensor[piece.row])
-            target[...] = on_host(weight, *piece.index[:stacked])[piece.index[stacked:]]
+            target[...] = on_host(weight, *piece.at[:stacked])[piece.at[stacked:]]
         return tensor
 
     groups: list[list[str]] = [[]]

@@ -139,7 +139,7 @@ def _read_shard(
     shard = np.empty([len(span) for span in spans], dtype)
 
     def fill(piece: Piece) -> None:
-        outer, inner = list(zip(piece.index, spans, strict=False)), spans[len(piece.index) :]
+        outer, inner = list(zip(piece.at, spans, strict=False)), spans[len(piece.at) :]
         if all(at in span for at, span in outer):
             source = piece.view(stored[piece.tensor].read(piece.row))
             target = shard[tuple(at - span.start for at, span in outer)]

@@ -15,14 +15,14 @@ _OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm.scale": "model.norm.weigh
 
 
 class Piece(NamedTuple):
-    """`weight[index]` is `view(tensor[row])`, or `view(tensor)` if there is no row."""
+    """`weight[at]` is `view(tensor[row])`, or `view(tensor)` if there is no row."""
 
     tensor: str
     shape: tuple[int, ...]  # of the whole tensor
     transposed: bool
     row: int | None = None
     outputs: slice = slice(None)  # of a fused tensor
-    index: tuple[int, ...] = ()  # the place in a stack of layers, then the expert, where there are those
+    at: tuple[int, ...] = ()  # the place in a stack of layers, then the expert, where there are those
 
     def view(self, stored: np.ndarray) -> np.ndarray:
         return (stored.T if self.transposed else stored)[..., self.outputs]
@@ -37,7 +37,7 @@ def pieces(
     if not (layers := unstacked_names(weight)):
         return list(_of_layer(form, spec, weight, shape, stored))
     return [
-        piece._replace(index=(place, *piece.index))
+        piece._replace(at=(place, *piece.at))
         for place, layer in enumerate(layers)
         for piece in _of_layer(form, spec, layer, shape[1:], stored)
     ]
@@ -60,9 +60,9 @@ def _of_layer(
     fused += (".down_proj" if module == "moe.down" else ".gate_up_proj") + "_bias" * (leaf == "bias")
     for expert in range(shape[0]):
         if "{}" in name and fused not in stored:
-            yield Piece(name.format(expert), shape[:0:-1], transposed=True, index=(expert,))
+            yield Piece(name.format(expert), shape[:0:-1], transposed=True, at=(expert,))
         else:
-            yield _fused(form, fused, module, shape)._replace(row=expert, index=(expert,))
+            yield _fused(form, fused, module, shape)._replace(row=expert, at=(expert,))
 
 
 def _fused(form: HfForm, name: str, module: str, shape: tuple[int, ...]) -> Piece:
