@@ -27,7 +27,7 @@ def decode(config: FrozenConfigDict, show: Callable[[str], None] | None = None) 
     from maxtrain.inference import text
     from maxtrain.inference.engine import Engine, global_batch
     from maxtrain.inference.scheduler import Request, serve
-    from maxtrain.runtime.mesh import build_mesh
+    from maxtrain.runtime.mesh import build_mesh, split_of, ways
 
     prompts, tokenizer, requests = text.read_prompts(config), text.tokenizer_for(config), []
     for prompt in prompts:
@@ -37,7 +37,9 @@ def decode(config: FrozenConfigDict, show: Callable[[str], None] | None = None) 
     # Rounded up to a power of two, so that the next run finds its programs in the compilation cache.
     length = 1 << (max(len(r.prompt) + r.limit for r in requests) - 1).bit_length()
     mesh = build_mesh(config)
-    slots = min(len(requests), global_batch(config, mesh))
+    batch = global_batch(config, mesh)
+    shards = ways(mesh, split_of(mesh, "batch", batch))
+    slots = min(batch, len(requests) + -len(requests) % shards)
     engine = Engine(config, mesh, slots, min(length, config.max_target_length))
     process.say(engine.describe())
     for notice in _notices(config, min(request.limit for request in requests)) if process.is_leader() else ():

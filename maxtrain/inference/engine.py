@@ -102,7 +102,7 @@ class Engine:
         ids = np.zeros((1, bucket), np.int32)
         ids[0, : len(prompt)] = prompt
         seeds = np.array([[self.config.init_weights_seed, number]], np.uint32)
-        return self._call(_prefill, bucket, self.weights, ids, np.int32([len(prompt)]), seeds)
+        return self._call(_prefill, bucket, self.weights, ids, np.array([len(prompt)], np.int32), seeds)
 
     def insert(self, state: State, prefix: State, slot: int) -> State:
         rows = max(cache.rows for cache in prefix.caches)

@@ -1,4 +1,7 @@
 import json
+import os
+import socket
+import subprocess
 
 import jax
 import numpy as np
@@ -13,8 +16,8 @@ from maxtrain.inference import text
 from maxtrain.inference.sampling import NOT_FINITE, sample
 from maxtrain.inference.scheduler import Request
 from maxtrain.runtime.memory import OutOfMemory
-from tests.inference.support import small, with_random_weights
-from tests.support import command
+from tests.inference.support import SMALL, small, with_random_weights
+from tests.support import ROOT, command, command_line
 
 BYTES = {"tokenizer_type": "bytes", "base_num_decoder_layers": 1}
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
@@ -189,6 +192,24 @@ def test_the_command_recites_what_a_scanned_run_learned(tmp_path):
     )
     assert done.stdout.endswith("\nthe quick brown fox jumps\n")
     assert json.loads(results.read_text())["completions"][0]["text"] == "uick brown fox jumps"
+
+
+@pytest.mark.slow
+def test_two_processes_write_what_one_writes(tmp_path):
+    (tmp_path / "prompts.txt").write_text("one\ntwo two\nthree\n")
+    keys = BYTES | {"prompts_file": tmp_path / "prompts.txt", "max_new_tokens": 5, "per_device_batch_size": 1}
+    keys |= {"decode_sampling_strategy": "weighted"}
+    mesh = {"cpu_devices": 2, "ici_tensor_parallelism": 2, "results_file": tmp_path / "results.json"}
+    line = command_line("decode", "base.yml", tiny=True, **SMALL, **keys, **mesh)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {**os.environ, "NNODES": "2", "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}"}
+    processes = [subprocess.Popen(line, cwd=ROOT, env=job | {"NODE_RANK": rank}) for rank in "01"]
+    try:
+        assert [process.wait(600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    assert json.loads((tmp_path / "results.json").read_text()) == decode(small(**keys))
 
 
 @pytest.mark.download

@@ -56,8 +56,10 @@ def test_bfloat16_keeps_its_place_past_the_window_and_position_256():
 
 @pytest.mark.parametrize("quantization", ["int8", slow("fp8"), slow("nanoo_fp8")])
 def test_quantized_steps_equal_the_quantized_forward_pass(quantization):
-    config = small("mixtral-8x7b", quantization=quantization, base_num_decoder_layers=1)
-    engine, sequences, logits = decode_staggered(config)
+    # Prompts padded this far take training's matmuls, and the steps take decoding's.
+    keys = {"base_num_decoder_layers": 1, "max_prefill_predict_length": 160}
+    config = small("mixtral-8x7b", quantization=quantization, **keys)
+    engine, sequences, logits = decode_staggered(config, length=160)
     # A value on the edge between two 8-bit ones may round either way, so a few steps differ by more.
     errors = errors_against_forward(config, sequences, logits)
     assert np.median(errors) < 1e-4 and errors.max() < 0.1
