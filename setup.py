@@ -12,7 +12,10 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["maxtrain", "maxtrain.*"]), "maxtrain.configs"],
     package_dir={"maxtrain.configs": "configs"},
-    package_data={"maxtrain": ["py.typed", "kernels/*.cc"], "maxtrain.configs": ["*.yml", "**/*.yml"]},
+    package_data={
+        "maxtrain": ["py.typed", "kernels/*.cc", "kernels/native/*.cc", "kernels/native/*.h"],
+        "maxtrain.configs": ["*.yml", "**/*.yml"],
+    },
     entry_points={"console_scripts": ["maxtrain = maxtrain.__main__:main"]},
     install_requires=[
         "absl-py",

@@ -15,7 +15,9 @@ from maxtrain.kernels.attention import REFERENCE, AttentionBackend, AttentionReq
 from maxtrain.kernels.blockwise_attention import BLOCKWISE
 from maxtrain.kernels.fused_attention import CUDNN, SPLASH
 from maxtrain.kernels.grouped_matmul import BlockSparse, Megablox
-from maxtrain.quant.grouped import GroupedMatmul
+from maxtrain.kernels.native import training as native
+from maxtrain.kernels.native.build import obstacle
+from maxtrain.quant.grouped import GroupedKernel, GroupedMatmul
 from maxtrain.runtime.chip import Chip
 
 _NAMED = {"dot_product": REFERENCE, "blockwise": BLOCKWISE, "cudnn_flash_jax": CUDNN}
@@ -30,7 +32,8 @@ def choose_attention(request: AttentionRequest, preference: str) -> tuple[Attent
 
     A preference that names one back end is strict. Any other means the best that is correct.
     """
-    backend = _NAMED.get(preference) or _FUSED.get(request.chip.platform, BLOCKWISE)
+    otherwise = native.NATIVE if native.suits(request.chip, request.dtype) else BLOCKWISE
+    backend = _NAMED.get(preference) or _FUSED.get(request.chip.platform, otherwise)
     objections = backend.objections(request)
     if not objections and backend not in (REFERENCE, BLOCKWISE) and request.chip.present:
         objections = _try_attention(backend, request)
@@ -45,22 +48,23 @@ def choose_attention(request: AttentionRequest, preference: str) -> tuple[Attent
 
 
 @functools.cache
-def choose_grouped(chip: Chip, dtype: jnp.dtype, megablox: bool) -> BlockSparse | Megablox:
+def choose_grouped(chip: Chip, dtype: jnp.dtype, fused: bool) -> GroupedKernel:
+    """`fused` allows the chip's own kernel, where it has one."""
     portable = BlockSparse(chip)
-    if not megablox or chip.platform != "tpu":
+    kernel: GroupedKernel
+    if fused and chip.platform == "tpu":
+        kernel = Megablox(chip)
+    elif fused and native.suits(chip, dtype) and not obstacle("training"):
+        kernel = native.NativeGrouped(chip)
+    else:
         return portable
-    if not chip.present:
-        return Megablox(chip)
 
-    def run(kernel: BlockSparse | Megablox, rows: Array, weights: Array) -> Array:
+    def run(kernel: GroupedKernel, rows: Array, weights: Array) -> Array:
         return GroupedMatmul(kernel)(rows, weights, jnp.array([600, 0, 300, 77]))
 
-    trial, reference = functools.partial(run, Megablox(chip)), functools.partial(run, portable)
-    return (
-        portable
-        if _differences("megablox", trial, reference, dtype, (1024, 256), (4, 256, 128))
-        else Megablox(chip)
-    )
+    trial, reference = functools.partial(run, kernel), functools.partial(run, portable)
+    differs = chip.present and _differences(kernel.name, trial, reference, dtype, (1024, 256), (4, 256, 128))
+    return portable if differs else kernel
 
 
 def _try_attention(backend: AttentionBackend, request: AttentionRequest) -> list[str]:

@@ -29,7 +29,8 @@ Weights = dict[str, Array]
 
 def execution(config: FrozenConfigDict, mesh: Mesh, *, training: bool, chip: Chip | None = None) -> Execution:
     chip, dtype = chip or chip_of(mesh), jnp.dtype(config.dtype)
-    kernel = choose_grouped(chip, dtype, config.megablox and config.sparse_matmul and config.num_experts > 1)
+    fused = config.megablox if chip.platform == "tpu" else not config.quantization
+    kernel = choose_grouped(chip, dtype, fused and config.sparse_matmul and config.num_experts > 1)
     dot_general, grouped = dot_general_for(chip, mesh.size), GroupedMatmul(kernel)
     if config.quantization:
         check_chip(config.quantization, chip)

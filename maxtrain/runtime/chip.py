@@ -15,6 +15,7 @@ class Chip:
     capability: str = ""  # "9.0" on CUDA, "gfx942" on ROCm
     native_bf16: bool = True
     present: bool = True  # False when compiling for hardware that this machine lacks
+    avx512_bf16: bool = False
 
     @property
     def cuda_capability(self) -> float:
@@ -25,7 +26,11 @@ class Chip:
 def chip_of(mesh: Mesh) -> Chip:
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
-        return Chip("cpu", device.device_kind, native_bf16=cpu_has_bf16())
+        info = Path("/proc/cpuinfo")
+        flags = info.read_text() if info.exists() else ""  # "bf16" is also in AMX's flag, and in Arm's
+        return Chip(
+            "cpu", device.device_kind, native_bf16="bf16" in flags, avx512_bf16="avx512_bf16" in flags
+        )
     present = device in jax.devices()
     if device.platform != "gpu":
         return Chip(device.platform, device.device_kind, present=present)
@@ -33,9 +38,3 @@ def chip_of(mesh: Mesh) -> Chip:
     return Chip(
         "rocm" if capability.startswith("gfx") else "cuda", device.device_kind, capability, True, present
     )
-
-
-def cpu_has_bf16() -> bool:
-    """Whether the processor multiplies bfloat16 itself: AVX-512 BF16, AMX or Arm's BF16."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "bf16" in info.read_text()

@@ -35,10 +35,10 @@ def by_loop(request, q, k, v, segments, sinks):
     return out
 
 
-def problem(length, dtype=FLOAT32, **features):
+def problem(length, dtype=FLOAT32, sizes=(10, 6), **features):
     random = np.random.default_rng(length)
-    request = AttentionRequest(CPU, jnp.dtype(dtype), 10, 6, 0.4, **features)
-    shapes = (6, 10), (2, 10), (2, 6)
+    request = AttentionRequest(CPU, jnp.dtype(dtype), *sizes, 1.3 * sizes[0] ** -0.5, **features)
+    shapes = (6, sizes[0]), (2, sizes[0]), (2, sizes[1])
     q, k, v = (random.standard_normal((2, length, *shape)).astype(dtype) for shape in shapes)
     segments = np.cumsum(random.random((2, length)) < 0.08, axis=1) + 1 if request.segments else None
     return request, q, k, v, segments, random.standard_normal(6).astype("f") if request.sinks else None

@@ -1,0 +1,46 @@
+"""Compiles one of this folder's C++ files for this processor, once, and registers its kernels with JAX."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing")
+
+
+@functools.cache
+def obstacle(name: str) -> str:
+    """Builds and loads `name`.cc. Returns why that failed, or nothing."""
+    compiler, source = os.environ.get("CXX", "c++"), _FOLDER / f"{name}.cc"
+    try:
+        # The macros name the compiler and the processor's features, since machines may share a home folder.
+        inputs = [_run(compiler, *_FLAGS, "-dM", "-E", "-xc++", os.devnull), jaxlib.__version__.encode()]
+        inputs += [path.read_bytes() for path in (source, *sorted(_FOLDER.glob("*.h")))]
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "maxtrain"
+        library = folder / f"{name}-{hashlib.sha256(b''.join(inputs)).hexdigest()[:16]}.so"
+        if not library.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                draft, include = Path(scratch, library.name), f"-I{jax.ffi.include_dir()}"
+                _run(compiler, *_FLAGS, "-shared", "-fPIC", "-w", include, source, "-o", draft)
+                draft.replace(library)
+        for target in re.findall(r"HANDLER_SYMBOL\((\w+)", source.read_text()):
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.CDLL(str(library))[target]))
+    except subprocess.CalledProcessError as error:
+        errors = re.findall(r"error: (.*)", error.stderr.decode(errors="replace"))
+        return f"{compiler} failed: {errors[0][:200] if errors else f'status {error.returncode}'}"
+    except OSError as error:
+        return f"{error.strerror}: {error.filename}" if error.filename else str(error)
+    return ""
+
+
+def _run(*command: str | Path) -> bytes:
+    return subprocess.run(command, capture_output=True, check=True).stdout

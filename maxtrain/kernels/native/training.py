@@ -1,0 +1,116 @@
+"""The attention and grouped-matmul back ends of `training.cc`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtrain.kernels import attention
+from maxtrain.kernels.attention import AttentionRequest, Context, Keys, Queries, Segments, Sinks, Values
+from maxtrain.kernels.grouped_matmul import BlockSparse
+from maxtrain.kernels.native.build import obstacle
+from maxtrain.runtime.chip import Chip
+
+_BLOCK = 64  # queries
+
+
+def suits(chip: Chip, dtype: jnp.dtype) -> bool:
+    return chip.avx512_bf16 and dtype == jnp.bfloat16
+
+
+def _call(name: str, results: Any, *operands: Array, **attributes: Any) -> Any:
+    return jax.ffi.ffi_call(f"maxtrain_{name}", results, vmap_method="sequential")(*operands, **attributes)
+
+
+def _wide(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _scaling(request: AttentionRequest) -> dict[str, np.float32]:
+    return {"scale": np.float32(request.scale), "cap": np.float32(request.soft_cap or 0)}
+
+
+def _forward(request: AttentionRequest, *inputs: Array) -> tuple[Array, Any]:
+    batch, length, heads, _ = inputs[0].shape
+    results = (
+        ShapeDtypeStruct((batch, length, heads, request.value_dim), request.dtype),
+        _wide(batch, heads, length),
+    )
+    context, log_total = checkpoint_name(_call("attend", results, *inputs, **_scaling(request)), "context")
+    return context, (*inputs, context, log_total)
+
+
+def _backward(request: AttentionRequest, saved: Any, d_context: Array) -> tuple[Array | None, ...]:
+    q, k, v, first, sinks, context, log_total = saved
+    rows = log_total.shape
+    results = (
+        ShapeDtypeStruct(q.shape, q.dtype),
+        _wide(*rows, k.shape[3]),
+        _wide(*rows, v.shape[3]),
+        _wide(*rows),
+    )
+    operands = q, k, v, first, context, log_total, d_context
+    d_q, d_k, d_v, mean = _call("attend_backward", results, *operands, **_scaling(request))
+
+    def over_group(x: Array) -> Array:
+        group = x.shape[1] // k.shape[2]
+        return (
+            sum((x[:, head::group] for head in range(1, group)), x[:, ::group]).astype(k.dtype).swapaxes(1, 2)
+        )
+
+    d_sinks = -jnp.sum(jnp.exp(sinks[:, None] - log_total) * mean, axis=(0, 2))
+    return d_q, over_group(d_k), over_group(d_v), None, d_sinks
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(request: AttentionRequest, *inputs: Array) -> Array:
+    return _forward(request, *inputs)[0]
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _attention(
+    request: AttentionRequest, q: Queries, k: Keys, v: Values, segments: Segments, sinks: Sinks
+) -> Context:
+    length = q.shape[1]
+    q, k, v = (attention.pad_length(x, _BLOCK) for x in (q, k, v))
+    segments = None if segments is None else attention.pad_length(segments, _BLOCK)
+    first = jnp.broadcast_to(attention.first_visible(q.shape[1], request.window, segments), q.shape[:2])
+    sinks = jnp.full(q.shape[2], -jnp.inf, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
+    return _attend(request, q, k, v, first.astype(jnp.int32), sinks)[:, :length]
+
+
+def _limits(request: AttentionRequest) -> list[str]:
+    if request.head_dim % 2 or request.value_dim % 2:
+        return ["its head sizes are even"]
+    return [problem] if (problem := obstacle("training")) else []
+
+
+NATIVE = attention.AttentionBackend("native", _attention, attention.EVERY_FEATURE, _limits)
+
+
+@dataclass(frozen=True)
+class NativeGrouped(BlockSparse):
+    """It multiplies bfloat16 in pairs, so 8-bit operands and odd widths take the portable loop."""
+
+    name: ClassVar[str] = "native"
+
+    def multiply(self, rows: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
+        if rows.dtype != jnp.bfloat16 or rows.shape[1] % 2:
+            return super().multiply(rows, weights, sizes, transposed)
+        weights = weights if weights.dtype == jnp.float32 else weights.astype(rows.dtype)
+        result = ShapeDtypeStruct((len(rows), weights.shape[1 if transposed else 2]), rows.dtype)
+        return _call("grouped", result, rows, weights, sizes.astype(jnp.int32), transposed=transposed)
+
+    def outer(self, lhs: Array, rhs: Array, sizes: Array) -> Array:
+        if lhs.dtype != jnp.bfloat16:
+            return super().outer(lhs, rhs, sizes)
+        return _call(
+            "outer", _wide(len(sizes), lhs.shape[1], rhs.shape[1]), lhs, rhs, sizes.astype(jnp.int32)
+        )

@@ -1,0 +1,90 @@
+"""The C++ training kernels, against plain loops."""
+
+import shutil
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from maxtrain.kernels import selection
+from maxtrain.kernels.attention import REFERENCE
+from maxtrain.kernels.native import build, training
+from maxtrain.quant.grouped import GroupedMatmul
+from maxtrain.runtime.chip import chip_of
+from tests.kernels import test_grouped_matmul
+from tests.kernels.test_attention import FLOAT32, problem, value_and_gradients
+
+CHIP = chip_of(jax.make_mesh((1,), ("x",), devices=jax.devices()[:1]))
+pytestmark = pytest.mark.skipif(
+    not (CHIP.avx512_bf16 and shutil.which("c++")), reason="needs AVX-512 BF16 and c++"
+)
+
+
+@pytest.fixture(autouse=True)
+def built():
+    assert build.obstacle("training") == ""
+
+
+@pytest.mark.parametrize(
+    ("length", "sizes", "features"),
+    [
+        (1, (10, 6), {}),
+        (200, (2, 66), {"segments": True}),
+        (333, (10, 6), {"window": 101, "sinks": True}),
+        (130, (192, 128), {"window": 5, "soft_cap": 2.0, "sinks": True, "segments": True}),
+    ],
+)
+def test_attention_has_the_references_values_and_gradients(length, sizes, features):
+    request, *inputs = problem(length, jnp.bfloat16, sizes, **features)
+    got = value_and_gradients(training.NATIVE.attend, request, *inputs)
+    wide = [x.astype("f") for x in inputs[:3]]
+    exact = value_and_gradients(REFERENCE.attend, replace(request, dtype=FLOAT32), *wide, *inputs[3:])
+    for ours, reference in zip(got, exact, strict=True):
+        assert np.linalg.norm(ours.astype("f") - reference) <= 0.01 * np.linalg.norm(reference) + 1e-5
+
+
+def test_a_document_sees_nothing_of_the_one_before_and_a_nan_stays_visible():
+    request, q, k, v, _, _ = problem(150, jnp.bfloat16, segments=True)
+    segments = np.array([[1] * 71 + [2] * 79] * 2)
+    run = jax.jit(lambda k, v: training.NATIVE.attend(request, q, k, v, segments, None).astype("f"))
+    in_first = (segments == 1)[..., None, None]
+    changed = run(*(jnp.where(in_first, 50 * x, x).astype(x.dtype) for x in (k, v)))
+    np.testing.assert_array_equal(run(k, v)[:, 71:], changed[:, 71:])
+    assert np.isnan(run(jnp.asarray(k).at[:, 80].set(np.nan), v)[:, 80:]).all()
+
+
+@pytest.mark.parametrize("weight_dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("sizes", "spare", "width"),
+    [([5, 0, 3, 0], 4, (2, 6)), ([1, 67, 0], 0, (34, 590)), ([0, 70], 3, (7, 130))],
+)
+def test_the_grouped_matmul_equals_a_loop_exactly(sizes, spare, width, weight_dtype):
+    random, used = np.random.default_rng(0), sum(sizes)
+    rows, g = (random.integers(-1, 2, (used + spare, n)).astype("f") for n in width)  # so that sums are exact
+    weights = random.integers(-1, 2, (len(sizes), *width)).astype("f")
+    rows[used:] = g[used:] = np.nan
+
+    @jax.jit
+    def run(*operands):
+        matmul = GroupedMatmul(training.NativeGrouped(CHIP))
+        out, pullback = jax.vjp(lambda *operands: matmul(*operands, jnp.array(sizes)), *operands)
+        return out, *pullback(g.astype(out.dtype))
+
+    results = run(rows.astype(jnp.bfloat16), weights.astype(weight_dtype))
+    for got, expected in zip(results, test_grouped_matmul.by_loop(rows, weights, sizes, g), strict=True):
+        np.testing.assert_array_equal(got.astype("f"), expected)
+
+
+def test_they_are_chosen_for_bfloat16_and_passed_over_without_a_compiler(monkeypatch):
+    request = replace(problem(1, jnp.bfloat16)[0], chip=CHIP)
+    choose = selection.choose_attention.__wrapped__
+    assert choose(request, "autoselected") == (training.NATIVE, "")
+    assert selection.choose_grouped(CHIP, request.dtype, True).name == "native"
+    assert choose(replace(request, dtype=FLOAT32), "autoselected")[0].name == "blockwise"
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(training, "obstacle", build.obstacle.__wrapped__)
+    backend, reason = choose(request, "autoselected")
+    assert backend.name == "blockwise" and "no-such-compiler" in reason
