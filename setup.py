@@ -13,7 +13,7 @@ setup(
     packages=[*find_packages(include=["maxtrain", "maxtrain.*"]), "maxtrain.configs"],
     package_dir={"maxtrain.configs": "configs"},
     package_data={
-        "maxtrain": ["py.typed", "kernels/*.cc", "kernels/native/*.cc", "kernels/native/*.h"],
+        "maxtrain": ["py.typed", "kernels/native/*.cc", "kernels/native/*.h"],
         "maxtrain.configs": ["*.yml", "**/*.yml"],
     },
     entry_points={"console_scripts": ["maxtrain = maxtrain.__main__:main"]},
@@ -42,7 +42,6 @@ setup(
         "tiktoken",
         "tokenizers",
         "tqdm",
-        "zstandard",
     ],
     extras_require={
         "cuda": ["jax[cuda12]"],
@@ -50,6 +49,6 @@ setup(
         "tpu": ["jax[tpu]"],
         "gcs": ["gcsfs"],
         "hf": ["datasets"],
-        "dev": ["import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+        "dev": ["import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML", "zstandard"],
     },
 )

@@ -16,7 +16,7 @@ from maxtrain.checkpoints.loading import describe_weights
 from maxtrain.errors import ConfigError
 from maxtrain.inference.model import Prepared, ServingModel
 from maxtrain.inference.sampling import sample
-from maxtrain.kernels import cpu_decoding
+from maxtrain.kernels.native import decoding as native
 from maxtrain.layers.execution import Tokens
 from maxtrain.layers.kv_cache import KVCache
 from maxtrain.models.summary import describe_model, format_summary
@@ -76,7 +76,7 @@ class Engine:
             "cache": f"{self.slots} x {self.length} tokens in {stored}",
             "memory": describe_memory(config, self.mesh, self.needs),
         }
-        if model.transposed and not config.dry_run and (obstacle := cpu_decoding.obstacle()):
+        if model.transposed and not config.dry_run and (obstacle := native.obstacle()):
             lines["slower"] = f"steps use XLA's kernels, because ours need a C++ compiler ({obstacle})"
         return format_summary(lines | more)
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxtrain.kernels import cpu_decoding
 from maxtrain.kernels.matmul import product
+from maxtrain.kernels.native import decoding as native
 from maxtrain.quant.dot import Dimensions
 from maxtrain.quant.formats import quantize
 from maxtrain.quant.grouped import GroupedMatmul, group_of_rows
@@ -35,13 +35,8 @@ class Matrix:
         return self
 
     def is_thin(self, rows: int) -> bool:
-        few = rows <= cpu_decoding.MOST_ROWS * math.prod(self.values.shape[:-2])
-        return (
-            self.transposed
-            and few
-            and self.values.dtype in cpu_decoding.TYPES
-            and not cpu_decoding.obstacle()
-        )
+        few = rows <= native.MOST_ROWS * math.prod(self.values.shape[:-2])
+        return self.transposed and few and self.values.dtype in native.TYPES and not native.obstacle()
 
     def times(self, chip: Chip, x: Array) -> Array:
         """`x @ self`, in float32."""
@@ -50,7 +45,7 @@ class Matrix:
             return replace(self, scale=None).times(chip, values).astype(jnp.float32) * scale * self.scale[0]
         rows = math.prod(x.shape[:-1])
         if self.is_thin(rows):
-            return cpu_decoding.matmul(x.reshape(rows, -1), self.values, jnp.array([rows])).reshape(
+            return native.matmul(x.reshape(rows, -1), self.values, jnp.array([rows])).reshape(
                 *x.shape[:-1], -1
             )
         if rows == 1 and chip.platform == "cpu":  # XLA multiplies two rows several times as fast as one
@@ -74,7 +69,7 @@ class MatrixGroupedMatmul(GroupedMatmul):
     def __call__(self, rows: Array, weights: Any, sizes: Array) -> Array:
         x, scale = (rows, None) if weights.scale is None else quantize(rows, weights.values.dtype, (1,))
         if weights.is_thin(len(rows)):
-            y = cpu_decoding.matmul(x, weights.values, sizes)
+            y = native.matmul(x, weights.values, sizes)
         else:
             y = self.kernel.multiply(x, weights.values, sizes, weights.transposed)
         if scale is not None:

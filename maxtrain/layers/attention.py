@@ -6,9 +6,9 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtrain.kernels import cpu_decoding
 from maxtrain.kernels.attention import AttentionRequest
 from maxtrain.kernels.decode_attention import Stored, decode_attention
+from maxtrain.kernels.native import decoding as native
 from maxtrain.kernels.sharded_attention import attend
 from maxtrain.layers.execution import Execution, Hidden, Tokens
 from maxtrain.layers.kv_cache import KVCache
@@ -57,7 +57,7 @@ class BaseAttention(nnx.Module):
         """The context of one token per slot, from the cache."""
         request = request_for(self.spec, self.run, segments=False)
         sinks = None if self.sinks is None else self.sinks[...]
-        kernel = cpu_decoding.attention if cpu_decoding.serves(self.run.mesh) else decode_attention
+        kernel = native.attention if native.serves(self.run.mesh) else decode_attention
         return kernel(request, [q[:, 0] for q in queries], keys, values, held, sinks)[:, None]
 
     def project(self, context: Array) -> Hidden:

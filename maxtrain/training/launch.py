@@ -36,13 +36,14 @@ def launch(config: FrozenConfigDict) -> dict[str, Any]:
     mesh = build_mesh(config)
     step = TrainStep(config, mesh)
     needs = training_needs(step)
+    if not config.dry_run:
+        check_memory(config, mesh, needs)
     summary = describe_training(step) | {"memory": describe_memory(config, mesh, needs)}
     process.say(format_summary(summary | {"environment": process.describe_environment()}))
     results: dict[str, Any] = {"parameters": step.blueprint.parameters}
     if config.dry_run:
         process.say(format_summary({"weights": describe_weights(config)}))
         return results | {"memory_bytes": sum(needs.values())}
-    check_memory(config, mesh, needs)
 
     folder = RunFolder(config)
     with folder.locked():

@@ -8,7 +8,7 @@ import pytest
 
 from maxtrain.errors import ConfigError
 from maxtrain.inference.engine import Engine
-from maxtrain.kernels import cpu_decoding
+from maxtrain.kernels.native import decoding as native
 from maxtrain.runtime.mesh import build_mesh
 from tests.inference.support import decode_staggered, decoding_errors, errors_against_forward, loaded, small
 from tests.support import ROOT
@@ -41,7 +41,7 @@ def test_every_step_equals_the_full_forward_pass(name):
 
 @pytest.mark.parametrize("name", [slow("gpt-oss-20b"), slow("deepseek2-16b"), "gemma2-2b"])
 def test_it_does_without_a_compiler_too(name, monkeypatch):
-    monkeypatch.setattr(cpu_decoding, "obstacle", lambda: "no compiler")
+    monkeypatch.setattr(native, "obstacle", lambda: "no compiler")
     config = small(name, **FAMILIES[name], max_prefill_predict_length=72, base_emb_dim=40)
     engine, sequences, logits = decode_staggered(config, lengths=(60, 1, 12), length=80)
     assert errors_against_forward(config, sequences, logits).max() < 1e-4

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxtrain.kernels import cpu_decoding
 from maxtrain.kernels.attention import AttentionRequest
 from maxtrain.kernels.decode_attention import Stored, decode_attention
+from maxtrain.kernels.native import build
+from maxtrain.kernels.native import decoding as native
 from maxtrain.runtime.chip import Chip
 from tests.support import ROOT
 
@@ -24,10 +25,10 @@ def on_cpu():
 
 
 @needs_compiler
-@pytest.mark.parametrize("dtype", cpu_decoding.TYPES)
+@pytest.mark.parametrize("dtype", native.TYPES)
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 1), (64, 8), (1101, 263)])
 def test_the_matmul_equals_a_loop_over_groups_and_reads_no_empty_one(dtype, inputs, outputs):
-    assert cpu_decoding.obstacle() == ""
+    assert native.obstacle() == ""
     rows, weights = (
         random.integers(-127, 128, s).astype(dtype) for s in ((14, inputs), (4, outputs, inputs))
     )
@@ -36,15 +37,13 @@ def test_the_matmul_equals_a_loop_over_groups_and_reads_no_empty_one(dtype, inpu
     want = np.zeros((14, outputs))
     for group, span in ((0, slice(0, 9)), (2, slice(9, 10)), (3, slice(10, 12))):
         want[span] = rows[span].astype(float) @ weights[group].astype(float).T
-    np.testing.assert_array_equal(jax.jit(cpu_decoding.matmul)(rows, weights, np.array([9, 0, 1, 2])), want)
+    np.testing.assert_array_equal(jax.jit(native.matmul)(rows, weights, np.array([9, 0, 1, 2])), want)
 
 
-@pytest.mark.parametrize(
-    "kernel", [decode_attention, pytest.param(cpu_decoding.attention, marks=needs_compiler)]
-)
+@pytest.mark.parametrize("kernel", [decode_attention, pytest.param(native.attention, marks=needs_compiler)])
 @pytest.mark.parametrize("storage", ["float32", "bfloat16", "int8", "int8 per head"])
 def test_attention_equals_a_softmax_over_the_rows_held_and_reads_no_further(kernel, storage):
-    cpu_decoding.obstacle()
+    native.obstacle()
     held, sinks, q = np.array([1, 70, 33]), random.standard_normal(6), random.standard_normal((3, 6, 26))
 
     def part(dim):
@@ -73,7 +72,7 @@ def test_attention_equals_a_softmax_over_the_rows_held_and_reads_no_further(kern
 
 def test_a_missing_compiler_is_reported_and_not_raised(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert "no-such-compiler" in cpu_decoding.obstacle.__wrapped__()
+    assert "no-such-compiler" in build.obstacle.__wrapped__("decoding")
 
 
 @needs_compiler

@@ -47,7 +47,8 @@ def problem(length, dtype=FLOAT32, sizes=(10, 6), **features):
 def value_and_gradients(attend, request, q, k, v, segments, sinks):
     def run(q, k, v, sinks):
         out, pullback = jax.vjp(lambda q, k, v, s: attend(request, q, k, v, segments, s), q, k, v, sinks)
-        return out, pullback(jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
+        # With `out` in the cotangent, the terms of a sink's gradient do not cancel.
+        return out, pullback(out + jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
 
     return jax.tree.leaves(jax.jit(run)(q, k, v, sinks))
 

@@ -39,7 +39,8 @@ inline void Transpose(__m512i (&rows)[16]) {
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   for (int round = 0; round < 4; round++) {
     __m512i next[16];
-    for (int i = 0; i < 16; i++) next[i] = _mm512_permutex2var_epi32(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
+    for (int i = 0; i < 16; i++)
+      next[i] = _mm512_permutex2var_epi32(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
     for (int i = 0; i < 16; i++) rows[i] = next[i];
   }
 }
@@ -49,7 +50,9 @@ struct Left {
   const Pair* data;
   int64_t panel, row, step;
 };
-inline Left Rows(const Bf16* x, int64_t stride) { return {(const Pair*)x, kPanel * stride / 2, stride / 2, 1}; }
+inline Left Rows(const Bf16* x, int64_t stride) {
+  return {(const Pair*)x, kPanel * stride / 2, stride / 2, 1};
+}
 
 struct Panels {
   Pair* data = nullptr;
@@ -66,12 +69,14 @@ struct Panels {
   Panels& Pack(const T* x, int64_t stride, int64_t summed, int64_t columns) {
     const __m512i low = _mm512_add_epi32(
         _mm512_set1_epi32(32 << 16),
-        _mm512_mullo_epi32(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15), _mm512_set1_epi32(0x10001)));
+        _mm512_mullo_epi32(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+                           _mm512_set1_epi32(0x10001)));
     const __m512i high = _mm512_add_epi16(low, _mm512_set1_epi16(16));
     int64_t padded = Resize(summed, columns);
     for (int64_t p = 0; p < pairs; p++, x += 2 * stride)
       for (int64_t c = 0; c < padded; c += 32) {
-        __m512i even = Load(x + c, columns - c), odd = Load(x + stride + c, 2 * p + 1 < summed ? columns - c : 0);
+        __m512i even = Load(x + c, columns - c),
+                odd = Load(x + stride + c, 2 * p + 1 < summed ? columns - c : 0);
         _mm512_store_si512(At(p, c), _mm512_permutex2var_epi16(even, low, odd));
         _mm512_store_si512(At(p, c + 16), _mm512_permutex2var_epi16(even, high, odd));
       }
@@ -85,7 +90,8 @@ struct Panels {
     for (int64_t c = 0; c < padded; c += 16)
       for (int64_t p = 0; p < pairs; p += 16) {
         __m512i block[16];
-        for (int i = 0; i < 16; i++) block[i] = Load(x + (c + i) * stride + 2 * p, c + i < columns ? summed - 2 * p : 0);
+        for (int i = 0; i < 16; i++)
+          block[i] = Load(x + (c + i) * stride + 2 * p, c + i < columns ? summed - 2 * p : 0);
         Transpose(block);
         for (int i = 0; i < 16; i++)
           if (p + i < pairs) _mm512_store_si512(At(p + i, c), block[i]);
@@ -100,7 +106,8 @@ struct Panels {
         __m512i block[16];
         for (int i = 0; i < 16; i++) block[i] = _mm512_load_si512(At(std::min(p + i, pairs - 1), c));
         Transpose(block);
-        for (int i = 0; i < 16; i++) _mm512_mask_storeu_epi32(y + (c + i) * stride + 2 * p, First(pairs - p), block[i]);
+        for (int i = 0; i < 16; i++)
+          _mm512_mask_storeu_epi32(y + (c + i) * stride + 2 * p, First(pairs - p), block[i]);
       }
   }
 
@@ -117,7 +124,8 @@ struct Panels {
 
 // y[rows][columns] = a times b, or with `Add` y += that. Six rows of a panel fill the registers.
 template <bool Add = false, typename T>
-__attribute__((noinline)) void Multiply(Left a, const Panels& b, T* y, int64_t stride, int64_t rows, int64_t columns) {
+__attribute__((noinline)) void Multiply(Left a, const Panels& b, T* y, int64_t stride, int64_t rows,
+                                        int64_t columns) {
   for (int64_t c = 0; c < columns; c += kPanel)
     for (int64_t r = 0; r < rows; r += 6) {
       const Pair *left[6], *right = b.At(0, c);
@@ -129,8 +137,9 @@ __attribute__((noinline)) void Multiply(Left a, const Panels& b, T* y, int64_t s
       for (int64_t p = 0, at = 0; p < b.pairs; p++, at += a.step, right += kPanel)
 #pragma GCC unroll 24
         for (int n = 0; n < 24; n++)
-          sums[n / 4][n % 4] = _mm512_dpbf16_ps(sums[n / 4][n % 4], (__m512bh)_mm512_set1_epi32(left[n / 4][at]),
-                                                (__m512bh)_mm512_load_si512(right + n % 4 * 16));
+          sums[n / 4][n % 4] =
+              _mm512_dpbf16_ps(sums[n / 4][n % 4], (__m512bh)_mm512_set1_epi32(left[n / 4][at]),
+                               (__m512bh)_mm512_load_si512(right + n % 4 * 16));
 #pragma GCC unroll 24
       for (int n = 0; n < 24; n++) {
         if (r + n / 4 >= rows) break;

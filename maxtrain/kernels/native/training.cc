@@ -9,8 +9,8 @@
 
 namespace {
 using Halves = ffi::BufferR4<ffi::BF16>;  // [batch, length, heads, dim]; the length is a multiple of 64
-constexpr int64_t kKeys = 96;             // a tile is [kKeys][64 queries], so that a softmax runs down the lanes
-constexpr int64_t kColumns = 512;         // of one group's result, for one task
+constexpr int64_t kKeys = 96;      // a tile is [kKeys][64 queries], so that a softmax runs down the lanes
+constexpr int64_t kColumns = 512;  // of one group's result, for one task
 
 // A Taylor series about the nearest multiple of ln 2. It is good to 3e-6, and keeps a NaN.
 inline __m512 Exp(__m512 x) {
@@ -28,7 +28,8 @@ struct Head {
   Head(const Buffer& x, int64_t task, int64_t query_heads) {
     auto shape = x.dimensions();
     dim = shape[3], stride = shape[2] * dim;
-    data = (T*)x.untyped_data() + task / query_heads * shape[1] * stride + task % query_heads * shape[2] / query_heads * dim;
+    data = (T*)x.untyped_data() + task / query_heads * shape[1] * stride +
+           task % query_heads * shape[2] / query_heads * dim;
   }
   T* operator[](int64_t position) const { return data + position * stride; }
 };
@@ -57,12 +58,13 @@ struct Block {
 
 inline __m512& Lanes(float* x) { return *(__m512*)x; }
 
-ffi::Error Attend(ffi::ThreadPool pool, Halves queries, Halves keys, Halves values, ffi::BufferR2<ffi::S32> first,
-                  ffi::BufferR1<ffi::F32> sinks, float scale, float cap, ffi::Result<Halves> context,
-                  ffi::ResultBufferR3<ffi::F32> log_total) {
+ffi::Error Attend(ffi::ThreadPool pool, Halves queries, Halves keys, Halves values,
+                  ffi::BufferR2<ffi::S32> first, ffi::BufferR1<ffi::F32> sinks, float scale, float cap,
+                  ffi::Result<Halves> context, ffi::ResultBufferR3<ffi::F32> log_total) {
   int64_t length = queries.dimensions()[1], heads = queries.dimensions()[2];
   Share(pool, queries.dimensions()[0] * heads, [&](int64_t task) {
-    Head<Bf16> q(queries, task, heads), k(keys, task, heads), v(values, task, heads), out(*context, task, heads);
+    Head<Bf16> q(queries, task, heads), k(keys, task, heads), v(values, task, heads),
+        out(*context, task, heads);
     static thread_local Panels packed_q, packed_v, packed;
     alignas(64) float tile[kKeys * kPanel], peak[kPanel], total[kPanel];
     std::vector<__m512> storage(v.dim * kPanel / 16);
@@ -90,26 +92,30 @@ ffi::Error Attend(ffi::ThreadPool pool, Halves queries, Halves keys, Halves valu
           Lanes(peak + lane) = highest, Lanes(total + lane) = Lanes(total + lane) * decay + added;
           for (int64_t d = 0; d < v.dim; d++) Lanes(sums + d * kPanel + lane) *= decay;
         }
-        Multiply<true>(packed_v.Transposed(key / 2), packed.Pack(tile, kPanel, count, kPanel), sums, kPanel, v.dim, kPanel);
+        Multiply<true>(packed_v.Transposed(key / 2), packed.Pack(tile, kPanel, count, kPanel), sums, kPanel,
+                       v.dim, kPanel);
       });
       for (int64_t i = 0; i < v.dim * kPanel; i += 16) Lanes(sums + i) /= Lanes(total + i % kPanel);
       packed.Pack(sums, kPanel, v.dim, kPanel).UnpackTransposed(out[start], out.stride);
-      for (int i = 0; i < kPanel; i++) log_total->typed_data()[task * length + start + i] = peak[i] + std::log(total[i]);
+      for (int i = 0; i < kPanel; i++)
+        log_total->typed_data()[task * length + start + i] = peak[i] + std::log(total[i]);
     }
   });
   return ffi::Error::Success();
 }
 
 // The keys' and values' gradients come back for each query head. `means` is as in blockwise_attention.py.
-ffi::Error AttendBackward(ffi::ThreadPool pool, Halves queries, Halves keys, Halves values, ffi::BufferR2<ffi::S32> first,
-                          Halves context, ffi::BufferR3<ffi::F32> log_total, Halves d_context, float scale, float cap,
-                          ffi::Result<Halves> d_queries, ffi::ResultBufferR4<ffi::F32> d_keys,
-                          ffi::ResultBufferR4<ffi::F32> d_values, ffi::ResultBufferR3<ffi::F32> means) {
+ffi::Error AttendBackward(ffi::ThreadPool pool, Halves queries, Halves keys, Halves values,
+                          ffi::BufferR2<ffi::S32> first, Halves context, ffi::BufferR3<ffi::F32> log_total,
+                          Halves d_context, float scale, float cap, ffi::Result<Halves> d_queries,
+                          ffi::ResultBufferR4<ffi::F32> d_keys, ffi::ResultBufferR4<ffi::F32> d_values,
+                          ffi::ResultBufferR3<ffi::F32> means) {
   int64_t length = queries.dimensions()[1], heads = queries.dimensions()[2];
   Share(pool, queries.dimensions()[0] * heads, [&](int64_t task) {
     Head<Bf16> q(queries, task, heads), k(keys, task, heads), v(values, task, heads);
     Head<Bf16> out(context, task, heads), g(d_context, task, heads), d_q(*d_queries, task, heads);
-    float *d_k = d_keys->typed_data() + task * length * k.dim, *d_v = d_values->typed_data() + task * length * v.dim;
+    float *d_k = d_keys->typed_data() + task * length * k.dim,
+          *d_v = d_values->typed_data() + task * length * v.dim;
     static thread_local Panels q_by_dim, g_by_dim, q_by_query, g_by_query, packed_k, packed;
     alignas(64) float products[kKeys * kPanel], d_weights[kKeys * kPanel], mean[kPanel];
     alignas(64) Bf16 weights[kKeys * kPanel], d_scores[kKeys * kPanel];
@@ -119,12 +125,15 @@ ffi::Error AttendBackward(ffi::ThreadPool pool, Halves queries, Halves keys, Hal
     packed_k.Pack(k[0], k.stride, length, k.dim);
     for (int64_t start = 0; start < length; start += kPanel) {
       Block block{first.typed_data() + task / heads * length, start, scale, cap};
-      q_by_dim.PackTransposed(q[start], q.stride, q.dim, kPanel), q_by_query.Pack(q[start], q.stride, kPanel, q.dim);
-      g_by_dim.PackTransposed(g[start], g.stride, g.dim, kPanel), g_by_query.Pack(g[start], g.stride, kPanel, g.dim);
+      q_by_dim.PackTransposed(q[start], q.stride, q.dim, kPanel),
+          q_by_query.Pack(q[start], q.stride, kPanel, q.dim);
+      g_by_dim.PackTransposed(g[start], g.stride, g.dim, kPanel),
+          g_by_query.Pack(g[start], g.stride, kPanel, g.dim);
       packed.PackTransposed(out[start], out.stride, out.dim, kPanel);
       std::fill_n(mean, kPanel, 0), std::fill_n(sums, q.dim * kPanel, 0);
       for (int64_t i = 0; i < packed.pairs * kPanel; i += 16)
-        Lanes(mean + i % kPanel) = _mm512_dpbf16_ps(Lanes(mean + i % kPanel), *(__m512bh*)(packed.data + i), *(__m512bh*)(g_by_dim.data + i));
+        Lanes(mean + i % kPanel) = _mm512_dpbf16_ps(Lanes(mean + i % kPanel), *(__m512bh*)(packed.data + i),
+                                                    *(__m512bh*)(g_by_dim.data + i));
       block.Walk([&](int64_t key, int64_t count) {
         Multiply(Rows(k[key], k.stride), q_by_dim, products, kPanel, count, kPanel);
         Multiply(Rows(v[key], v.stride), g_by_dim, d_weights, kPanel, count, kPanel);
@@ -140,7 +149,8 @@ ffi::Error AttendBackward(ffi::ThreadPool pool, Halves queries, Halves keys, Hal
         }
         Multiply<true>(Rows(weights, kPanel), g_by_query, d_v + key * v.dim, v.dim, count, v.dim);
         Multiply<true>(Rows(d_scores, kPanel), q_by_query, d_k + key * k.dim, k.dim, count, k.dim);
-        Multiply<true>(packed_k.Transposed(key / 2), packed.Pack(d_scores, kPanel, count, kPanel), sums, kPanel, q.dim, kPanel);
+        Multiply<true>(packed_k.Transposed(key / 2), packed.Pack(d_scores, kPanel, count, kPanel), sums,
+                       kPanel, q.dim, kPanel);
       });
       packed.Pack(sums, kPanel, q.dim, kPanel).UnpackTransposed(d_q[start], d_q.stride);
       std::copy_n(mean, kPanel, means->typed_data() + task * length + start);
@@ -151,7 +161,8 @@ ffi::Error AttendBackward(ffi::ThreadPool pool, Halves queries, Halves keys, Hal
 
 // Calls work(group, its first row, its rows, first column, columns). Returns the rows that are in a group.
 template <typename Work>
-int64_t EachGroup(ffi::ThreadPool& pool, ffi::BufferR1<ffi::S32> sizes, int64_t rows, int64_t columns, Work work) {
+int64_t EachGroup(ffi::ThreadPool& pool, ffi::BufferR1<ffi::S32> sizes, int64_t rows, int64_t columns,
+                  Work work) {
   std::vector<int64_t> starts{0};
   for (size_t g = 0; g < sizes.element_count(); g++)
     starts.push_back(std::min(rows, starts.back() + std::max(0, sizes.typed_data()[g])));
@@ -164,17 +175,21 @@ int64_t EachGroup(ffi::ThreadPool& pool, ffi::BufferR1<ffi::S32> sizes, int64_t 
 }
 
 // The weights may be float32: they are rounded as they are packed.
-ffi::Error Grouped(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> x, ffi::AnyBuffer weights, ffi::BufferR1<ffi::S32> sizes,
-                   bool transposed, ffi::ResultBufferR2<ffi::BF16> result) {
+ffi::Error Grouped(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> x, ffi::AnyBuffer weights,
+                   ffi::BufferR1<ffi::S32> sizes, bool transposed, ffi::ResultBufferR2<ffi::BF16> result) {
   int64_t rows = x.dimensions()[0], k = x.dimensions()[1], n = result->dimensions()[1];
   Bf16* y = result->typed_data();
-  int64_t used = EachGroup(pool, sizes, rows, n, [&](int64_t g, int64_t row, int64_t count, int64_t c, int64_t columns) {
-    if (!count) return;
-    static thread_local Panels packed;
-    auto pack = [&](auto* w) { transposed ? packed.PackTransposed(w + c * k, k, k, columns) : packed.Pack(w + c, n, k, columns); };
-    weights.element_type() == ffi::F32 ? pack((float*)weights.untyped_data() + g * k * n) : pack((Bf16*)weights.untyped_data() + g * k * n);
-    Multiply(Rows(x.typed_data() + row * k, k), packed, y + row * n + c, n, count, columns);
-  });
+  int64_t used =
+      EachGroup(pool, sizes, rows, n, [&](int64_t g, int64_t row, int64_t count, int64_t c, int64_t columns) {
+        if (!count) return;
+        static thread_local Panels packed;
+        auto pack = [&](auto* w) {
+          transposed ? packed.PackTransposed(w + c * k, k, k, columns) : packed.Pack(w + c, n, k, columns);
+        };
+        weights.element_type() == ffi::F32 ? pack((float*)weights.untyped_data() + g * k * n)
+                                           : pack((Bf16*)weights.untyped_data() + g * k * n);
+        Multiply(Rows(x.typed_data() + row * k, k), packed, y + row * n + c, n, count, columns);
+      });
   std::fill(y + used * n, y + rows * n, 0);
   return ffi::Error::Success();
 }
@@ -182,28 +197,50 @@ ffi::Error Grouped(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> x, ffi::AnyBuf
 ffi::Error Outer(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> lhs, ffi::BufferR2<ffi::BF16> rhs,
                  ffi::BufferR1<ffi::S32> sizes, ffi::ResultBufferR3<ffi::F32> result) {
   int64_t k = lhs.dimensions()[1], n = rhs.dimensions()[1];
-  EachGroup(pool, sizes, lhs.dimensions()[0], n, [&](int64_t g, int64_t row, int64_t count, int64_t c, int64_t columns) {
-    static thread_local Panels left, right;
-    left.Pack(lhs.typed_data() + row * k, k, count, k);
-    right.Pack(rhs.typed_data() + row * n + c, n, count, columns);
-    Multiply(left.Transposed(), right, result->typed_data() + g * k * n + c, n, k, columns);
-  });
+  EachGroup(pool, sizes, lhs.dimensions()[0], n,
+            [&](int64_t g, int64_t row, int64_t count, int64_t c, int64_t columns) {
+              static thread_local Panels left, right;
+              left.Pack(lhs.typed_data() + row * k, k, count, k);
+              right.Pack(rhs.typed_data() + row * n + c, n, count, columns);
+              Multiply(left.Transposed(), right, result->typed_data() + g * k * n + c, n, k, columns);
+            });
   return ffi::Error::Success();
 }
 
 auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
-auto Attention() { return Threaded().Arg<Halves>().Arg<Halves>().Arg<Halves>().Arg<ffi::BufferR2<ffi::S32>>(); }
+auto Attention() {
+  return Threaded().Arg<Halves>().Arg<Halves>().Arg<Halves>().Arg<ffi::BufferR2<ffi::S32>>();
+}
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_attend, Attend,
-    Attention().Arg<ffi::BufferR1<ffi::F32>>().Attr<float>("scale").Attr<float>("cap")
-        .Ret<Halves>().Ret<ffi::BufferR3<ffi::F32>>());
+                              Attention()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .Attr<float>("scale")
+                                  .Attr<float>("cap")
+                                  .Ret<Halves>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_attend_backward, AttendBackward,
-    Attention().Arg<Halves>().Arg<ffi::BufferR3<ffi::F32>>().Arg<Halves>().Attr<float>("scale").Attr<float>("cap")
-        .Ret<Halves>().Ret<ffi::BufferR4<ffi::F32>>().Ret<ffi::BufferR4<ffi::F32>>().Ret<ffi::BufferR3<ffi::F32>>());
+                              Attention()
+                                  .Arg<Halves>()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<Halves>()
+                                  .Attr<float>("scale")
+                                  .Attr<float>("cap")
+                                  .Ret<Halves>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_grouped, Grouped,
-    Threaded().Arg<ffi::BufferR2<ffi::BF16>>().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR1<ffi::S32>>()
-        .Attr<bool>("transposed").Ret<ffi::BufferR2<ffi::BF16>>());
+                              Threaded()
+                                  .Arg<ffi::BufferR2<ffi::BF16>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Attr<bool>("transposed")
+                                  .Ret<ffi::BufferR2<ffi::BF16>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_outer, Outer,
-    Threaded().Arg<ffi::BufferR2<ffi::BF16>>().Arg<ffi::BufferR2<ffi::BF16>>().Arg<ffi::BufferR1<ffi::S32>>()
-        .Ret<ffi::BufferR3<ffi::F32>>());
+                              Threaded()
+                                  .Arg<ffi::BufferR2<ffi::BF16>>()
+                                  .Arg<ffi::BufferR2<ffi::BF16>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>());

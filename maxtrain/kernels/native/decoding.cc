@@ -1,16 +1,13 @@
 // A decoding step's matmul and attention on CPU. Each reads its large operand once, where it lies. XLA
-// first repacks or copies it, which takes longer than using it. cpu_decoding.py builds and calls this file.
+// first repacks or copies it, which takes longer than using it. decoding.py calls this file.
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <memory>
-#include <thread>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
+#include "threads.h"
 
 #if defined(__AVX512F__)
 #include <immintrin.h>
@@ -22,8 +19,6 @@ constexpr int kBytes = 16, kRows = 2;
 #endif
 
 namespace {
-namespace ffi = xla::ffi;
-
 constexpr int kColumns = 4;
 constexpr int kAhead = 8192;  // bytes of the matrix to prefetch
 using Bf16 = uint16_t;
@@ -118,20 +113,6 @@ void Product(const T* x, const T* w, float* y, int64_t rows, int64_t columns, in
   for (; c + kColumns <= columns; c += kColumns)
     Strip<T, kColumns>(x, w + c * inputs, y + c, rows, inputs, outputs);
   for (; c < columns; c++) Strip<T, 1>(x, w + c * inputs, y + c, rows, inputs, outputs);
-}
-
-// Calls work(0) to work(count - 1). The caller works too, so it never waits for a thread to wake.
-template <typename Work>
-void Share(ffi::ThreadPool& pool, int64_t count, Work work) {
-  struct Progress { std::atomic<int64_t> taken{0}, done{0}; };
-  auto progress = std::make_shared<Progress>();  // a late helper finds only this, and nothing left
-  auto help = [=] {
-    for (int64_t i; (i = progress->taken++) < count; progress->done++) work(i);
-  };
-  for (int64_t i = 1; i < std::min(pool.num_threads(), count); i++) pool.Schedule(decltype(help)(help));
-  help();
-  for (int spins = 0; progress->done < count; spins++)
-    if (spins > 100000) std::this_thread::yield();  // the helper has lost its core
 }
 
 // Calls use(the buffer's data), as a pointer to its own type.

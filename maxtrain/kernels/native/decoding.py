@@ -1,17 +1,9 @@
-"""A decoding step's matmul and attention on one CPU device: `cpu_decoding.cc`, built on first use."""
+"""A decoding step's matmul and attention on one CPU device: the kernels of `decoding.cc`."""
 
-import ctypes
-import functools
-import hashlib
-import os
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -19,11 +11,11 @@ from jaxtyping import Float, Int, Num
 
 from maxtrain.kernels.attention import AttentionRequest, Sinks
 from maxtrain.kernels.decode_attention import Stored
+from maxtrain.kernels.native import build
 from maxtrain.runtime.chip import chip_of
 
 TYPES = (jnp.bfloat16, jnp.float32, jnp.int8)
 MOST_ROWS = 32  # per matrix; with more, repacking it pays
-_SOURCE = Path(__file__).with_suffix(".cc")
 
 
 def matmul(
@@ -61,30 +53,5 @@ def serves(mesh: Mesh) -> bool:
     return mesh.size == 1 and chip_of(mesh).platform == "cpu" and not obstacle()
 
 
-@functools.cache
 def obstacle() -> str:
-    """Builds and loads the kernels. Returns why that failed, or nothing."""
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O3", "-march=native", "-ffp-contract=fast"]
-    try:
-        # The macros name the compiler and the processor's features, since machines may share a home folder.
-        macros = _run(*command, "-dM", "-E", "-xc++", os.devnull)
-        name = hashlib.sha256(macros + jaxlib.__version__.encode() + _SOURCE.read_bytes()).hexdigest()[:16]
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "maxtrain"
-        library = folder / f"cpu_decoding-{name}.so"
-        if not library.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                draft = Path(scratch, library.name)
-                _run(*command, "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}", _SOURCE, "-o", draft)
-                draft.replace(library)
-        for target in ("maxtrain_matmul", "maxtrain_attention"):
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.CDLL(str(library))[target]))
-    except subprocess.CalledProcessError as error:
-        return f"{command[0]} failed: {error.stderr.decode(errors='replace').strip()[-200:]}"
-    except OSError as error:
-        return f"{error.strerror}: {error.filename}" if error.filename else str(error)
-    return ""
-
-
-def _run(*command: str | Path) -> bytes:
-    return subprocess.run(command, capture_output=True, check=True).stdout
+    return build.obstacle("decoding")
