@@ -25,8 +25,7 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
 
     def parse(argv: list[str]) -> list[str]:
         if {"-h", "--help"} & set(argv[1:]):
-            print(f"{usage}\n{_KEYS_HELP}")
-            sys.exit(0)
+            sys.exit(_status_of(lambda _: print(f"{usage}\n{_KEYS_HELP}", flush=True), argv))
         flags.FLAGS(argv[:1])
         return argv
 

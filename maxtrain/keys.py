@@ -15,7 +15,8 @@ def reference(word: str = "") -> str:
     lines, section = ["# Keys", "", "Generated from `configs/base.yml` by `make docs`."], ""
     for key in all_keys().values():
         choices = ", ".join(f"`{choice}`" for choice in key.choices if choice and key.name != "model_name")
-        row = f"| `{key.name}` | `{json.dumps(key.default)}` | {key.help}{f' Values: {choices}.' * bool(choices)} |"
+        meaning = f"{key.help} Values: {choices}." if choices else key.help
+        row = f"| `{key.name}` | `{json.dumps(key.default)}` | {meaning} |"
         if word in row:
             if key.section != section:
                 section = key.section

@@ -40,7 +40,7 @@ class Runner:
     def run(self, case: Case, record: bool) -> None:
         """Measure and judge `case`; with `record`, the measurement first becomes its baseline."""
         folder = self.folder / re.sub(r"[^\w.=]+", "-", f"{case.name} {datetime.datetime.now():%H%M%S}")
-        entry = self.manifest["runs"][case.name] = {
+        entry: dict[str, Any] = {
             "folder": str(folder),
             "started": _now(),
             "finished": None,
@@ -48,6 +48,7 @@ class Runner:
             "devices": None,
             "config": pyconfig.to_dict(case.config),
         }
+        self.manifest["runs"][case.name] = entry
         # This is what stays on disk if the benchmark itself is killed.
         self.results[case.name] = Result(error="The run did not finish.")
         self._save()

@@ -101,7 +101,7 @@ class TFRecordFile(_Examples):
                 if length > MAX_RECORD_BYTES:
                     raise self.damage(offset, TOO_LARGE)
                 content, checksum = file.read(length), file.read(4)
-                if checksum != _checksum(content):
+                if checksum != masked_crc(content):
                     problem = "the file is truncated" if len(checksum) < 4 else "the data fails its checksum"
                     raise self.damage(offset, problem)
                 yield Record(offset, length, content)
@@ -111,13 +111,13 @@ class TFRecordFile(_Examples):
         return f"{self.name}, the record at byte {offset}"
 
 
-def _checksum(data: bytes) -> bytes:
+def masked_crc(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def is_tfrecord_header(data: bytes) -> bool:
-    return data[8:_HEADER_BYTES] == _checksum(data[:8])
+    return data[8:_HEADER_BYTES] == masked_crc(data[:8])
 
 
 def _find_header(file: IO[bytes], span: range) -> int:

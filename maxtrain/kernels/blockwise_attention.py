@@ -59,7 +59,7 @@ class _Tiling:
     def walk(
         self, first: Array, last: Array, visit: Callable[[Array, Arrays], Arrays], state: Arrays
     ) -> Arrays:
-        """Calls `visit(start, state)` for each tile that the block can see. Every row sees some of the first."""
+        """Calls `visit(start, state)` for each tile that the block sees. Each row sees part of the first."""
         end = last[0, 0, -1] + 1
 
         def step(index: Array, state: Arrays) -> Arrays:
@@ -146,7 +146,8 @@ def _backward(t: _Tiling, saved: Any, d_context: Array) -> tuple[Array | None, .
         return tuple(totals), t.move(d_q, 0, 1, 3, 2)
 
     inputs = blocks, t.to_blocks(d_context), *t.spans(first, heads), log_total, mean
-    totals, d_q = lax.scan(attend_block, (jnp.zeros(keys.shape), jnp.zeros(values.shape)), inputs)
+    totals: Arrays = jnp.zeros(keys.shape), jnp.zeros(values.shape)
+    totals, d_q = lax.scan(attend_block, totals, inputs)
     d_k, d_v = (t.move(x.astype(keys.dtype), 0, 2, 1, 3) for x in totals)
     d_sinks = None
     if sinks is not None:

@@ -54,7 +54,7 @@ class RaggedDot:
 class GroupedMatmul:
     """Called like `lax.ragged_dot`. The result has the type of `rows`."""
 
-    kernel: GroupedKernel = RaggedDot()  # noqa: RUF009 (it is frozen)
+    kernel: GroupedKernel = RaggedDot()
 
     def __call__(
         self, rows: Float[Array, "m k"], weights: Float[Array, "groups k n"], sizes: Sizes

@@ -14,7 +14,7 @@ _DEFAULT_PORT = 29500
 class _Launcher(NamedTuple):
     """The names of its variables."""
 
-    count: str
+    size: str
     rank: str
     local_count: str = ""
     local_rank: str = ""
@@ -41,27 +41,27 @@ def find_job(env: Variables, accelerators: Sequence[str] = ()) -> Job | None:
     """None for a process on its own. A job that is only partly described is refused."""
     env = {name: value.strip() for name, value in env.items() if value.strip()}
     if "SLURM_STEP_NUM_TASKS" in env:  # a step may use a part of the allocation
-        env[_SLURM.count] = env["SLURM_STEP_NUM_TASKS"]
+        env[_SLURM.size] = env["SLURM_STEP_NUM_TASKS"]
     launchers = [_BY_HAND]
-    if _OPEN_MPI.count in env:  # mpirun inside an allocation passes Slurm's variables on
+    if _OPEN_MPI.size in env:  # mpirun inside an allocation passes Slurm's variables on
         launchers.insert(0, _OPEN_MPI)
-    elif _TORCHRUN.count in env and _TORCHRUN.rank in env:
+    elif _TORCHRUN.size in env and _TORCHRUN.rank in env:
         launchers.append(_TORCHRUN)
     elif "SLURM_STEP_NODELIST" in env:  # srun sets it, and a batch script does not have it
         launchers.insert(0, _SLURM)
-    launcher = max(launchers, key=lambda launcher: _number(env, launcher.count, 1))
-    count = _number(env, launcher.count, 1)
+    launcher = max(launchers, key=lambda launcher: _number(env, launcher.size, 1))
+    count = _number(env, launcher.size, 1)
     if count > 1 and launcher.rank not in env:
-        raise ConfigError(f"{launcher.count}={count}, but {launcher.rank} is not set. Number them from 0.")
+        raise ConfigError(f"{launcher.size}={count}, but {launcher.rank} is not set. Number them from 0.")
     rank = _number(env, launcher.rank, 0)
     if rank >= count:
-        found = f"it is {count}" if launcher.count in env else "it is not set"
-        raise ConfigError(f"{launcher.rank}={rank} must be below {launcher.count}, and {found}.")
+        found = f"it is {count}" if launcher.size in env else "it is not set"
+        raise ConfigError(f"{launcher.rank}={rank} must be below {launcher.size}, and {found}.")
     if count == 1:
         if "tpu" in accelerators and _may_be_a_pod(env):
             return Job()
         nodes = _number(env, "SLURM_JOB_NUM_NODES", _number(env, "SLURM_NNODES", 1))
-        if nodes > 1 and launcher.count not in env:
+        if nodes > 1 and launcher.size not in env:
             raise ConfigError(
                 f"Slurm gave this job {nodes} nodes, but srun did not start this process. "
                 "Put srun before the command, or set NNODES=1 to use this node alone."
@@ -77,7 +77,7 @@ def find_job(env: Variables, accelerators: Sequence[str] = ()) -> Job | None:
     if launcher is _SLURM or (launcher is _OPEN_MPI and "OMPI_MCA_orte_hnp_uri" in env):  # gone in Open MPI 5
         return Job(count, rank, None, "slurm" if launcher is _SLURM else "ompi", gpus)
     raise ConfigError(
-        f"{launcher.count}={count}, but no coordinator is named. Set JAX_COORDINATOR_IP and "
+        f"{launcher.size}={count}, but no coordinator is named. Set JAX_COORDINATOR_IP and "
         "JAX_COORDINATOR_PORT, or MASTER_ADDR and MASTER_PORT, to the first node's address and a free port."
     )
 

@@ -25,7 +25,8 @@ _MOST_CUBES = 144  # larger slices are made of 4x4x4 cubes
 
 def parse_topology(name: str) -> tuple[str, tuple[int, ...]]:
     """The generation, and the chips along each axis, of `v5p-16` or `v5p:2x2x2`."""
-    match = re.fullmatch(r"(v4|v5e|v5p|v6e|tpu7x)(?:-(\d+)|:(\d+(?:x\d+){1,2}))", name.replace("litepod", "e"))
+    pattern = r"(v4|v5e|v5p|v6e|tpu7x)(?:-(\d+)|:(\d+(?:x\d+){1,2}))"
+    match = re.fullmatch(pattern, name.replace("litepod", "e"))
     if not match:
         raise ConfigError(
             f"compile_topology={name} is not a TPU slice. Name a v4, v5e, v5p, v6e or tpu7x, "

@@ -24,11 +24,11 @@ from maxtrain.training.step import TrainStep
 
 def describe_training(step: TrainStep) -> dict[str, str]:
     config, (rows, microbatches, length) = step.config, step.batch.shape
+    parts = f"{microbatches} microbatches of " if microbatches > 1 else ""
     return describe_model(config, step.blueprint, has_segments(config)) | {
         "data": describe_data(config),
         "evaluation": describe_evaluation(config),
-        "batch": f"{f'{microbatches} microbatches of ' * (microbatches > 1)}{rows} sequences of {length} tokens, "
-        f"for {config.steps} steps with {config.opt_type}",
+        "batch": f"{parts}{rows} sequences of {length} tokens, {config.steps} steps of {config.opt_type}",
     }
 
 

@@ -52,7 +52,7 @@ class Loop:
         self._finite, self._position = True, self.data.position()
         with contextlib.ExitStack() as stack:
             stop = stack.enter_context(StopRequests())
-            stack.callback(lambda: self._saver and self._saver.close())
+            stack.callback(lambda: self._saver.close() if self._saver else None)
             self._report = stack.enter_context(
                 contextlib.closing(Reporter(config, self.folder, self.steps_done))
             )

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from maxtrain.checkpoints.format import is_remote
 from maxtrain.errors import CheckpointError
 from maxtrain.runtime import process
+from maxtrain.training.events import EventWriter
 from maxtrain.training.run_folder import RunFolder
 
 Row = dict[str, Any]
@@ -37,7 +38,7 @@ class Reporter:
         self._leader, self._log_period = process.is_leader(), config.log_period
         self._metrics = folder.metrics
         self._uploads: list[tuple[Path, epath.Path]] = []
-        self._events: Any = None
+        self._events: EventWriter | None = None
         self._cleanup = contextlib.ExitStack()
         if not self._leader:
             return
@@ -48,12 +49,7 @@ class Reporter:
             _drop_rows_from(local, first_step)
             self._file = self._cleanup.enter_context(local.open("ab", buffering=0))
             if config.enable_tensorboard:
-                from tensorboardX import SummaryWriter
-
-                # purge_step hides the events that a killed run wrote after its checkpoint.
-                self._events = SummaryWriter(
-                    str(self._local(folder.tensorboard)), purge_step=first_step or None
-                )
+                self._events = EventWriter(self._local(folder.tensorboard), first_step)
                 self._cleanup.callback(self._events.close)
         bar = tqdm(
             total=config.steps, initial=first_step, unit="step", leave=False, disable=None, dynamic_ncols=True
@@ -72,9 +68,8 @@ class Reporter:
             line = (json.dumps(row) + "\n").encode()
             while line:
                 line = line[self._file.write(line) :]
-            for name, value in row.items():
-                if self._events and "/" in name:
-                    self._events.add_scalar(name, value, row["step"])
+            if self._events:
+                self._events.add(row["step"], {name: value for name, value in row.items() if "/" in name})
         self._bar.update()
         if row["step"] % self._log_period == 0:
             self.flush()
@@ -87,9 +82,7 @@ class Reporter:
 
     def close(self) -> None:
         with self._named_failures(), self._cleanup:
-            if self._events:
-                self._events.close()
-            self._upload()
+            self.flush()
 
     def _local(self, folder: epath.Path) -> Path:
         """An object store cannot append, so its files are written here and uploaded at each flush."""

@@ -55,7 +55,7 @@ class RunFolder:
             return None
         if not config.enable_checkpointing:
             raise CheckpointError(
-                f"{self.path} holds checkpoints, and enable_checkpointing=false would start over beside them. "
+                f"{self.path} holds checkpoints, and enable_checkpointing=false would start over there. "
                 "Use another run_name, or leave checkpointing on to resume."
             )
         stored = FrozenConfigDict(to_dict(config) | checkpoint.config)  # it fails on both () and []

@@ -34,7 +34,7 @@ class _Sums(NamedTuple):
 
 
 class TrainStep:
-    """Making one allocates nothing. `lower().compile()` gives `(state, batch, step, rate) -> (state, metrics)`."""
+    """Making one allocates nothing. `lower().compile()` gives `train_step`, with its state donated."""
 
     def __init__(self, config: FrozenConfigDict, mesh: Mesh):
         self.config, self.mesh = config, mesh

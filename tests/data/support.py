@@ -66,7 +66,7 @@ def example(document):
 
 
 def tfrecord(documents):
-    from tensorboardX.record_writer import masked_crc32c
+    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
     def checked(data):
         return data + struct.pack("<I", masked_crc32c(data))

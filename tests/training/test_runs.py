@@ -12,6 +12,7 @@ import pytest
 from maxtrain import pyconfig
 from maxtrain.errors import CheckpointError, ConfigError, Diverged
 from maxtrain.train import train
+from maxtrain.training.events import EventWriter
 from maxtrain.training.run_folder import RunFolder
 from tests.support import MICRO, ROOT, command, command_line, micro, read_metrics
 
@@ -75,7 +76,8 @@ def test_a_run_prints_and_writes_what_scripts_rely_on(keys, tmp_path, capsys):
     expected = {"parameters": 2 * per_layer + 2 * 300 * 32 + 32, "steps": 6, "loss": rows[5]["learning/loss"]}
     assert json.loads(results.read_text()).items() >= expected.items()
     assert saved_steps(folder) == [4, 5]
-    assert list(folder.glob("tensorboard/events.*")) and list(folder.glob("tensorboard/**/*.xplane.pb"))
+    assert list(folder.glob("tensorboard/**/*.xplane.pb"))
+    assert next(folder.glob("tensorboard/events.*")).read_bytes().count(b"learning/loss") == 6
     assert pyconfig.initialize(["test", folder / "config.yml"]).steps == 6
     assert f"The results are in {folder}" in output
 
@@ -107,6 +109,23 @@ def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(keys, tmp_path)
     assert saved_steps(tmp_path / "run") == [0, 1]
     run(keys, steps=4)
     assert [step for step, loss in losses(tmp_path / "run") if loss < 7] == [0, 1, 2, 3]
+
+
+def test_tensorboard_reads_the_events_and_forgets_those_past_a_resume(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, steps, loss in (("a", range(200), 1.5), ("b", range(150, 160), 1e99)):
+        (tmp_path / name).mkdir()
+        writer = EventWriter(tmp_path / name, steps[0])
+        for step in steps:
+            writer.add(step, {"learning/loss": loss, "learning/total_weights": step})
+        writer.close()
+        next((tmp_path / name).iterdir()).rename(tmp_path / f"events.out.tfevents.{name}")
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert [event.value for event in events.Scalars("learning/loss")] == [1.5] * 150 + [float("inf")] * 10
+    assert [(event.step, event.value) for event in events.Scalars("learning/total_weights")] == [
+        (n, n) for n in range(160)
+    ]
 
 
 def test_a_model_that_cannot_fit_is_refused_but_can_be_described(tmp_path):
