@@ -76,7 +76,10 @@ def _try_attention(backend: AttentionBackend, request: AttentionRequest) -> list
         soft_cap=request.soft_cap and 2.0,
         scale=2 * request.head_dim**-0.5,
     )
-    segments = np.searchsorted([5, 100, 200], np.arange(length))[None] + 1 if request.segments else None
+    cuts = [5, 100, 200], [77, 78]
+    segments = (
+        np.array([np.searchsorted(row, np.arange(length)) + 1 for row in cuts]) if request.segments else None
+    )
 
     def run(backend: AttentionBackend, q: Array, k: Array, v: Array, sinks: Array) -> Array:
         documents = None if segments is None else jnp.asarray(segments)
@@ -89,9 +92,9 @@ def _try_attention(backend: AttentionBackend, request: AttentionRequest) -> list
         functools.partial(run, backend),
         functools.partial(run, REFERENCE),
         request.dtype,
-        (1, length, heads, request.head_dim),
-        (1, length, kv_heads, request.head_dim),
-        (1, length, kv_heads, request.value_dim),
+        (2, length, heads, request.head_dim),
+        (2, length, kv_heads, request.head_dim),
+        (2, length, kv_heads, request.value_dim),
         (heads,),
     )
 
