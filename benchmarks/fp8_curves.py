@@ -59,7 +59,7 @@ def plot(curves: dict[str, dict[str, np.ndarray]], path: Path) -> None:
             top.plot(steps, runs.mean(0), label=precision, linewidth=1)
             bottom.plot(steps, 100 * (runs.mean(0) / base - 1), linewidth=1)
         top.set(title=model, ylabel="loss, mean of 25 steps")
-        bottom.set(xlabel="step", ylabel="% over bf16")
+        bottom.set(xlabel="step", ylabel="% over bf16", ylim=(-2, 2))
         top.legend()
         bottom.legend()
     figure.savefig(path, dpi=90)

@@ -207,7 +207,7 @@ decode_sampling_top_k: 0  # topk: sample among this many tokens.
 decode_sampling_nucleus_p: -1.0  # nucleus: sample among the likeliest tokens that hold this much probability.
 quantize_kvcache: false  # Store the cache in 8 bits.
 kv_quant_axis: "heads_and_dkv"  # What shares one scale: all heads of a token, or one head (`dkv`).
-kv_quant_dtype: "int8"  # Type of the quantized cache.
+kv_quant_dtype: "int8"  # Type of the quantized cache; only int8.
 inference_microbenchmark_prefill_lengths: "64,128,256,512,1024"  # Prompt lengths to time.
 inference_microbenchmark_stages: "prefill,generate"  # Stages to time.
 inference_microbenchmark_loop_iters: 10  # Timed repeats of each.

@@ -25,9 +25,9 @@ def decode(config: FrozenConfigDict, show: Callable[[str], None] | None = None) 
     """Returns `completions`; for a dry run, `parameters`. `show` gets the text as it grows, in order."""
     process.start(config)
     from maxtrain.inference import text
-    from maxtrain.inference.engine import Engine, global_batch
+    from maxtrain.inference.engine import Engine
     from maxtrain.inference.scheduler import Request, serve
-    from maxtrain.runtime.mesh import build_mesh, split_of, ways
+    from maxtrain.runtime.mesh import build_mesh, global_batch, split_of, ways
 
     prompts, tokenizer, requests = text.read_prompts(config), text.tokenizer_for(config), []
     for prompt in prompts:

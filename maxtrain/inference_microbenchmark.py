@@ -23,9 +23,9 @@ _LENGTHS = "inference_microbenchmark_prefill_lengths"
 def run_benchmarks(config: FrozenConfigDict) -> dict[str, Any]:
     """Returns `sizes`, and of the stages asked for, `prefill` and `insert` by length and `autoregressive`."""
     process.start(config)
-    from maxtrain.inference.engine import Engine, global_batch
+    from maxtrain.inference.engine import Engine
     from maxtrain.inference.timing import Stopwatch, sizes
-    from maxtrain.runtime.mesh import build_mesh
+    from maxtrain.runtime.mesh import build_mesh, global_batch
     from maxtrain.training.run_folder import RunFolder
 
     stages, mesh = config.inference_microbenchmark_stages, build_mesh(config)

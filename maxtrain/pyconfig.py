@@ -45,6 +45,8 @@ def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[Fr
     brought = brought_by_weights(asked)
     preset = _preset(asked, brought)
     below = values.merge(maxtext.NO_EFFECT, maxtext.NEUTRAL_ONLY, defaults, preset, brought, in_file)
+    if undone := [key for key in preset if in_file.get(key) == defaults.get(key) != preset[key]]:
+        notices.append(f"{name} puts these keys of the preset back to their defaults: {', '.join(undone)}.")
     if asked.get("tiny"):
         tiny = _tiny(below, on_line, brought, notices)
         if replaced := [

@@ -12,11 +12,19 @@ from maxtrain.runtime.mesh_shape import check_mesh_keys
 
 
 def check(config: FrozenConfigDict) -> None:
-    problems = [*_architecture(config), *_experts(config), *_run(config), *_not_built(config)]
-    if problems:
-        raise ConfigError("\n".join(problems))
+    _refuse(*_heads(config), *_layers(config), *_experts(config), *_run(config), *_not_built(config))
     model_spec(config)
     check_mesh_keys(config)
+
+
+def check_layers(config: FrozenConfigDict) -> None:
+    """What must hold before a spec can be built at all."""
+    _refuse(*_layers(config))
+
+
+def _refuse(*problems: str) -> None:
+    if problems:
+        raise ConfigError("\n".join(problems))
 
 
 def _show(config: FrozenConfigDict, name: str) -> str:
@@ -24,10 +32,13 @@ def _show(config: FrozenConfigDict, name: str) -> str:
     return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
 
 
-def _architecture(c: FrozenConfigDict) -> Iterator[str]:
+def _heads(c: FrozenConfigDict) -> Iterator[str]:
     for name in ("base_num_kv_heads", "global_num_kv_heads"):
         if c[name] and c.base_num_query_heads % c[name] and c.attention_type != "mla":
             yield f"{_show(c, name)} must divide {_show(c, 'base_num_query_heads')}."
+
+
+def _layers(c: FrozenConfigDict) -> Iterator[str]:
     for name in ("head_dim", "global_head_dim", "qk_rope_head_dim"):
         if c[name] % 2:
             yield f"{_show(c, name)} must be even, because RoPE rotates pairs."
@@ -76,6 +87,9 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
             re.compile(pattern)
         except re.error as error:
             yield f"adamw_mask: {pattern!r} is not a regular expression ({error})."
+    for name, allowed in {"kv_quant_axis": ("heads_and_dkv", "dkv"), "kv_quant_dtype": ("int8",)}.items():
+        if c.quantize_kvcache and c[name] not in allowed:
+            yield f"{_show(c, name)} must be {' or '.join(allowed)}."
     if c.decode_sampling_strategy == "topk" and not c.decode_sampling_top_k:
         yield "decode_sampling_strategy=topk needs decode_sampling_top_k of 1 or more."
     if c.decode_sampling_strategy == "nucleus" and c.decode_sampling_nucleus_p < 0:

@@ -50,6 +50,9 @@ def read_chain(path: Path, notices: list[str]) -> list[tuple[Path, dict[str, Any
         if not (values := read_file(path)):
             notices.append(f"{path} is empty.")
         parent = values.pop("base_config", None)
+        base = read_file(BASE) if path.name == BASE.name and not parent else {}
+        if base and len(values) > len(base) / 2:  # a copy of ours: its defaults must not beat a preset
+            values = {key: value for key, value in values.items() if value != base.get(key)}
         chain.append((path, values))
         if not isinstance(parent, str | None):
             raise ConfigError(f"{path}: base_config must name one file.")

@@ -42,8 +42,6 @@ _CHOICES = {
     "tokenizer_type": ("", "sentencepiece", "huggingface", "tiktoken", "bytes"),
     "profiler": ("", "xplane"),
     "decode_sampling_strategy": ("greedy", "weighted", "topk", "nucleus"),
-    "kv_quant_axis": ("heads_and_dkv", "dkv"),
-    "kv_quant_dtype": ("int8",),
 }
 
 # A number is positive unless its default is 0, or it is listed here. Those that default to -1 take -1.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ml_collections import FrozenConfigDict
 
-from maxtrain.config import files, values
+from maxtrain.config import checks, files, values
 from maxtrain.errors import DataError
 from maxtrain.layers.layout import find_cycle
 from maxtrain.models.registry import model_spec
@@ -23,6 +23,7 @@ def tiny_values(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         tiny.update({name: min(full[name], limit) for name, limit in limits.items()})
 
     cap(first_num_dense_layers=1, sliding_window_size=max(1, min(16, run.max_target_length // 2)))
+    checks.check_layers(full)
     layout = find_cycle(model_spec(full).layers)
     cycles = 2 * layout.period if layout.period <= 2 else layout.period
     dense_prefix_cut = full.first_num_dense_layers - tiny["first_num_dense_layers"]
@@ -33,6 +34,8 @@ def tiny_values(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         tiny["global_head_dim"] = 2 * tiny["head_dim"]
     if full.global_num_kv_heads:
         tiny.update(base_num_kv_heads=4, global_num_kv_heads=2)
+    for name in {"base_num_kv_heads", "global_num_kv_heads"} & tiny.keys():
+        tiny[name] = math.gcd(tiny[name], run.base_num_query_heads)
     if model_spec(full).layers[0].attention.latent:
         cap(q_lora_rank=48, kv_lora_rank=32, qk_nope_head_dim=32, qk_rope_head_dim=16, v_head_dim=32)
     if full.num_experts > 1:
@@ -42,9 +45,15 @@ def tiny_values(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         if full.n_routing_groups > 0:
             tiny.update(n_routing_groups=4, topk_routing_group=2)
 
-    lengths = full.inference_microbenchmark_prefill_lengths.split(",")
-    if fitting := [n for n in lengths if n.strip().isdigit() and int(n) <= run.max_prefill_predict_length]:
-        tiny["inference_microbenchmark_prefill_lengths"] = ",".join(fitting)
+    lengths, longest = (
+        "inference_microbenchmark_prefill_lengths",
+        min(run.max_prefill_predict_length, run.max_target_length),
+    )
+    asked, small = (
+        [n for n in text.split(",") if n.strip().isdigit() and int(n) <= longest]
+        for text in (full[lengths], tiny[lengths])
+    )
+    tiny[lengths] = ",".join(asked or small or [str(longest)])
     if "vocab_size" not in above:
         tiny["vocab_size"] = max(tiny["vocab_size"], _tokenizer_size(full))
     return tiny

@@ -26,7 +26,8 @@ def _passages() -> list[str]:
     files = [file for folder in [".", *_PACKAGES.split()] for file in sorted((root / folder).glob("*.py"))]
     texts = [*topics.values()]
     texts += [file.read_text("utf-8", "replace") for file in files if not file.name.startswith("_sysconfig")]
-    passage = re.compile(rf"(?s)(?=\S)(?:.{{{_PASSAGE_CHARACTERS}}}.*?(?=\n\n|\Z)|.+)")
+    size = _PASSAGE_CHARACTERS  # a table with no blank line in as much again is cut at a line's end
+    passage = re.compile(rf"(?s)(?=\S)(?:.{{{size}}}(?:.{{0,{size}}}?(?=\n\n|\Z)|[^\n]*)|.+)")
     return [found for text in dict.fromkeys(texts) for found in passage.findall(text)]
 
 

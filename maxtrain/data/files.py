@@ -82,6 +82,11 @@ def _find(path: epath.Path) -> list[epath.Path]:
         raise DataError(f"{path} has no data files: looked for {_FORMATS}")
     if others := sorted({file.name for file in set(found) - set(chosen)}):
         warn_once(f"{path}: not read, as they do not look like data: {', '.join(others):.300}")
+    loose = [file.name for file in chosen if re.search(r"\.(txt|json)$", file.name, re.IGNORECASE)]
+    if is_folder and 0 < len(loose) < len(chosen):
+        warn_once(
+            f"{path}: these are read as data too, unless a glob leaves them out: {', '.join(loose):.300}"
+        )
     return chosen
 
 

@@ -193,21 +193,23 @@ def _packer(
 ) -> Packer:
     length = config.max_target_length
     limit = config.max_segments_per_seq if config.max_segments_per_seq > 0 else length
-    encoded = _encode(documents, tokenizer, config.add_bos, config.add_eos) if tokenizer else documents
+    encoded = _encode(documents, tokenizer, config) if tokenizer else documents
     return Packer(encoded, length=length, max_segments=limit if has_segments(config) else 1, fill=fill)
 
 
-def _encode(
-    documents: _Documents, tokenizer: Tokenizer, add_bos: bool | None, add_eos: bool | None
-) -> _Documents:
+def _encode(documents: _Documents, tokenizer: Tokenizer, config: FrozenConfigDict) -> _Documents:
     """Encodes a chunk while the last is packed. Damage waits until the documents before it are used."""
 
     def encode(chunk: list[tuple[Any, Any]]) -> list[tuple[Any, np.ndarray]]:
         encoded = tokenizer.encode_batch([text for _, text in chunk if isinstance(text, str)])
-        marked = (with_special_tokens(tokenizer, ids, add_bos, add_eos) for ids in encoded)
+        marked = (with_special_tokens(tokenizer, ids, config.add_bos, config.add_eos) for ids in encoded)
         arrays = (np.fromiter(ids, np.int32, len(ids)) for ids in marked)
-        return [(place, next(arrays) if isinstance(item, str) else item) for place, item in chunk]
+        done = [(place, next(arrays) if isinstance(item, str) else item) for place, item in chunk]
+        if too_large and any(ids.max(initial=0) >= config.vocab_size for _, ids in done):
+            raise DataError(f"{_sizes(config, tokenizer)}, and the text holds a token that the weights lack")
+        return done
 
+    too_large = tokenizer.vocab_size > config.vocab_size
     ahead: list[Future] = []
     chunk, size, limit, damage = [], 0, _ENCODE_CHARACTERS // 16, None  # Small at first, to start soon.
     try:
@@ -230,8 +232,11 @@ def _encode(
 def _check_tokenizer(config: FrozenConfigDict, tokenizer: Tokenizer | None, sources: _Sources) -> None:
     if tokenizer is None and (texts := [source.name for source, _ in sources if source.has_text]):
         raise DataError(f"{texts[0]} holds text but the run has no tokenizer; name one with tokenizer_path")
-    if tokenizer and tokenizer.vocab_size > config.vocab_size:
-        raise DataError(
-            f"The tokenizer has {tokenizer.vocab_size} tokens but vocab_size is {config.vocab_size}; "
-            f"set vocab_size to at least {tokenizer.vocab_size}"
-        )
+    # A published model's tokenizer may have special tokens that its weights lack. `_encode` watches for them.
+    has_weights = config.hf_model or config.load_parameters_path or config.load_full_state_path
+    if tokenizer and tokenizer.vocab_size > config.vocab_size and not has_weights:
+        raise DataError(f"{_sizes(config, tokenizer)}; set vocab_size to at least {tokenizer.vocab_size}")
+
+
+def _sizes(config: FrozenConfigDict, tokenizer: Tokenizer) -> str:
+    return f"The tokenizer has {tokenizer.vocab_size} tokens but vocab_size is {config.vocab_size}"

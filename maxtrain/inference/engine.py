@@ -39,16 +39,6 @@ class Step(NamedTuple):
     experts_used: Float[Array, ""]  # the share of the routed experts that got a token
 
 
-def global_batch(config: FrozenConfigDict, mesh: Mesh) -> int:
-    size = config.per_device_batch_size * mesh.size
-    if abs(size - round(size)) > 1e-3 or not round(size):
-        raise ConfigError(
-            f"per_device_batch_size={config.per_device_batch_size} on {mesh.size} devices is not a whole "
-            "number of sequences."
-        )
-    return round(size)
-
-
 class Engine:
     """Has `slots` sequences of up to `length` tokens. Nothing is allocated before `load`.
 

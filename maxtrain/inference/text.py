@@ -29,7 +29,9 @@ def read_prompts(config: FrozenConfigDict) -> list[str]:
         if not line.strip():
             continue
         try:
-            prompts.append(json.loads(line)["prompt"] + "" if name.endswith((".jsonl", ".json")) else line)
+            prompts.append(
+                json.loads(line)["prompt"] + "" if name.lower().endswith((".jsonl", ".json")) else line
+            )
         except (ValueError, KeyError, TypeError):
             raise DataError(f'Line {number} of {name} must look like {{"prompt": "text"}}.') from None
     if not prompts:

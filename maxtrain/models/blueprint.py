@@ -20,15 +20,15 @@ from maxtrain.models.transformer import Transformer
 from maxtrain.quant.dot import DOT_GENERALS
 from maxtrain.quant.formats import check_chip
 from maxtrain.quant.grouped import GROUPED_MATMULS, GroupedMatmul
-from maxtrain.runtime.chip import Chip, chip_of
+from maxtrain.runtime.chip import chip_of
 from maxtrain.runtime.mesh import Axes, sharding
 
 # A model's arrays by name, such as "layers.0:32:1.mlp.up.kernel". Optimizers and checkpoints see only this.
 Weights = dict[str, Array]
 
 
-def execution(config: FrozenConfigDict, mesh: Mesh, *, training: bool, chip: Chip | None = None) -> Execution:
-    chip, dtype = chip or chip_of(mesh), jnp.dtype(config.dtype)
+def execution(config: FrozenConfigDict, mesh: Mesh, *, training: bool) -> Execution:
+    chip, dtype = chip_of(mesh), jnp.dtype(config.dtype)
     fused = config.megablox if chip.platform == "tpu" else not config.quantization
     kernel = choose_grouped(chip, dtype, fused and config.sparse_matmul and config.num_experts > 1)
     dot_general, grouped = dot_general_for(chip, mesh.size), GroupedMatmul(kernel)

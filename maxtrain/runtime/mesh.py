@@ -55,6 +55,13 @@ def build_mesh(config: FrozenConfigDict, devices: Sequence[Any] | None = None) -
     return Mesh(grid, AXES)
 
 
+def global_batch(config: FrozenConfigDict, mesh: Mesh, key: str = "per_device_batch_size") -> int:
+    size = config[key] * mesh.size
+    if abs(size - round(size)) > 1e-3 or not round(size):
+        raise ConfigError(f"{key}={config[key]} on {mesh.size} devices is not a whole number of sequences.")
+    return round(size)
+
+
 def split_of(mesh: Mesh, logical: str | None, size: int, taken: Sequence[str] = ()) -> tuple[str, ...]:
     """The mesh axes that split a dimension. One that does not divide it holds copies instead."""
     axes: tuple[str, ...] = ()

@@ -56,7 +56,8 @@ def _jax_has_started() -> bool:
 
 def _set_environment(config: FrozenConfigDict, kinds: set[str]) -> None:
     _settings[:] = environment.resolve(config.env, os.environ, kinds)
-    os.environ.update(environment.variables(_settings))
+    # Our own JAX options go through `jax.config` alone, so that child processes do not inherit them.
+    os.environ.update(environment.variables([s for s in _settings if not _is_our_jax_option(s)]))
     if any(setting.source == environment.RAISED for setting in _settings):
         logging.warning(
             "The shell's xla_gpu_autotune_level=0 gives NaN in fp8 experts, so it is raised to 4. "
@@ -64,12 +65,18 @@ def _set_environment(config: FrozenConfigDict, kinds: set[str]) -> None:
         )
 
 
+def _is_our_jax_option(setting: environment.Setting) -> bool:
+    return setting.source == environment.DEFAULT and setting.variable.startswith("JAX_")
+
+
 def _configure_jax(config: FrozenConfigDict, on_cpu: bool) -> None:
     was_imported = "jax" in sys.modules
     import jax
 
-    for name, text, _ in _settings if was_imported else ():  # JAX reads its variables on import
-        if name.lower() in jax.config.values:
+    for setting in _settings:
+        name, text, _ = setting
+        # JAX reads its variables on import.
+        if name.lower() in jax.config.values and (was_imported or _is_our_jax_option(setting)):
             kind = type(jax.config.values[name.lower()])
             value: Any = text.lower() in ("1", "true", "t", "yes", "y", "on") if kind is bool else text
             jax.config.update(name.lower(), kind(value) if kind in (int, float) else value)

@@ -7,11 +7,10 @@ from jax import Array
 from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
-from maxtrain.errors import ConfigError
+from maxtrain.data.packing import FIELDS
 from maxtrain.layers.execution import Tokens
-from maxtrain.runtime.mesh import sharding
+from maxtrain.runtime.mesh import global_batch, sharding
 
-FIELDS = ("inputs", "targets", "segment_ids", "positions")
 Batch = dict[str, Array]
 
 
@@ -24,11 +23,7 @@ class BatchLayout:
             if evaluation and config.eval_per_device_batch_size
             else "per_device_batch_size"
         )
-        rows = round(config[key] * mesh.size)
-        if abs(config[key] * mesh.size - rows) > 1e-3 or not rows:
-            raise ConfigError(
-                f"{key}={config[key]} on {mesh.size} devices is not a whole number of sequences."
-            )
+        rows = global_batch(config, mesh, key)
         self.microbatches = 1 if evaluation else config.gradient_accumulation_steps
         self.size = rows * self.microbatches
         self.shape = rows, self.microbatches, config.max_target_length

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maxtrain.data.packing import FIELDS
 from maxtrain.errors import DataError
 from maxtrain.runtime import process
-from maxtrain.training.batches import FIELDS, Batch, BatchLayout
+from maxtrain.training.batches import Batch, BatchLayout
 
 
 def feed(local_batches: Iterator[dict[str, np.ndarray]], layout: BatchLayout) -> Iterator[tuple[Batch, int]]:

@@ -12,7 +12,7 @@ import numpy as np
 from absl import logging
 from ml_collections import FrozenConfigDict
 
-from maxtrain.data.loader import TrainingData, merge_positions
+from maxtrain.data.loader import TrainingData, describe_data, merge_positions
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import DataError, Diverged, Interrupted
 from maxtrain.models.flops import training_flops
@@ -72,6 +72,8 @@ class Loop:
             with profiler.step(step):
                 began = time.perf_counter()  # a wait for data is part of the step
                 batch, _ = next(batches, (None, 0))
+                if batch is None and step == 0:
+                    raise DataError(f"There is nothing to predict in {describe_data(config)}.")
                 if batch is None:
                     self._report.say(
                         f"The data ended after {step} steps (num_epoch={config.num_epoch}), short of "

@@ -20,6 +20,7 @@ from maxtrain.training.events import EventWriter
 from maxtrain.training.run_folder import RunFolder
 
 Row = dict[str, Any]
+_ROW_START = b'{"step": '
 
 
 def step_line(row: Row) -> str:
@@ -113,6 +114,12 @@ def _drop_rows_from(path: Path, step: int) -> None:
     """Cuts off what a killed run wrote after its checkpoint: those steps are about to run again."""
     if not path.is_file():
         return
+    with path.open("rb") as file:
+        start = file.read(len(_ROW_START))
+    if not _ROW_START.startswith(start):
+        raise CheckpointError(
+            f"{path} holds something other than a run's metrics. Set metrics_file to a new file."
+        )
     kept = 0
     with path.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
         for line in file:

@@ -20,6 +20,11 @@ class StartingPoint:
         self.checkpoint = resumed
         if not resumed and config.load_full_state_path:
             self.checkpoint = open_checkpoint(config.load_full_state_path, "load_full_state_path")
+            if (stored := self.checkpoint.config["opt_type"]) != config.opt_type:
+                raise CheckpointError(
+                    f"load_full_state_path holds the state of opt_type={stored}, not {config.opt_type}. "
+                    "Set that, or take the weights alone with load_parameters_path."
+                )
         self.step = self.checkpoint.step + 1 if self.checkpoint else 0
 
     def describe(self) -> str:
@@ -35,11 +40,13 @@ class StartingPoint:
                 prepare_tokenizer(config, evaluation=True) if config.eval_interval > 0 else None
             )
         tokenizer = load_tokenizer(str(resumed.tokenizer))
-        if config.tokenizer_path not in ("", resumed.config["tokenizer_path"]):
-            named = load_tokenizer(config.tokenizer_path, config.tokenizer_type, config.hf_access_token)
+        path, as_bytes = config.tokenizer_path, config.tokenizer_type == "bytes"
+        if as_bytes or path not in ("", resumed.config["tokenizer_path"]):
+            named = load_tokenizer(path, config.tokenizer_type, config.hf_access_token)
             if (named.vocab_size, named.encode(_PROBE)) != (tokenizer.vocab_size, tokenizer.encode(_PROBE)):
+                asked = "tokenizer_type=bytes" if as_bytes else f"tokenizer_path={path}"
                 raise CheckpointError(
-                    f"tokenizer_path={config.tokenizer_path} is not the tokenizer of {resumed.path}. "
+                    f"{asked} is not the tokenizer of {resumed.path}. "
                     "Leave it out to resume, or use another run_name."
                 )
         return tokenizer

@@ -72,3 +72,11 @@ def test_a_later_format_asks_for_an_upgrade(run):
     about.write_text(json.dumps(json.loads(about.read_text()) | {"format_version": 99}))
     with pytest.raises(CheckpointError, match=r"format version 99.*Upgrade"):
         load(run)
+
+
+def test_another_optimizer_or_tokenizer_than_the_stored_one_is_named(run):
+    config = ["test", run / "config.yml", "steps=6"]
+    with pytest.raises(CheckpointError, match="opt_type=adamw, not muon"):
+        train(pyconfig.initialize(config, run_name="fork", load_full_state_path="run", opt_type="muon"))
+    with pytest.raises(CheckpointError, match="tokenizer_type=bytes is not the tokenizer"):
+        train(pyconfig.initialize(config, tokenizer_type="bytes"))

@@ -130,3 +130,13 @@ def test_a_saved_config_reads_back_as_it_was(tmp_path, model_name, tiny):
     config = parse(model_name=model_name, tiny=tiny, learning_rate=1e-5, **awkward, **keys)
     again = parse(write(tmp_path / "config.yml", to_yaml(config)))
     assert again.to_dict() == config.to_dict() | {"tiny": False}  # its sizes are tiny already
+
+
+def test_a_copy_of_base_yml_keeps_its_edits_and_does_not_beat_the_preset(tmp_path):
+    text = BASE.read_text().replace("steps: 150001", "steps: 7")
+    for name in ("base.yml", "mine.yml"):
+        (tmp_path / name).write_text(text)
+    config, _ = pyconfig.resolve(["test", tmp_path / "base.yml", "model_name=mixtral-8x7b"])
+    assert (config.steps, config.num_experts) == (7, 8)
+    _, notices = pyconfig.resolve(["test", tmp_path / "mine.yml", "model_name=mixtral-8x7b"])
+    assert "back to their defaults" in notices[0] and "num_experts" in notices[0]

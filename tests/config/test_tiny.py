@@ -3,7 +3,7 @@ import pytest
 from maxtrain.config.keys import preset_names
 from maxtrain.data.tokenizers import load_tokenizer
 from maxtrain.models.registry import model_spec
-from tests.config.support import notices, parse, write
+from tests.config.support import notices, parse, refusal, write
 
 
 def kinds_of_layer(config):
@@ -51,3 +51,10 @@ def test_tiny_says_which_keys_of_a_file_it_replaces(tmp_path):
     assert notices(mine, "tiny=true", "learning_rate=2") == [
         f"tiny=true replaces these keys of {mine}: steps, head_dim."
     ]
+
+
+def test_tiny_fits_itself_around_overrides_and_names_those_that_are_wrong():
+    config = parse(tiny=True, base_num_query_heads=3, max_target_length=24, kv_quant_axis="")
+    assert (config.base_num_kv_heads, config.inference_microbenchmark_prefill_lengths) == (1, "16")
+    for key, value in {"mlp_activations": "", "rope_max_timescale": 1}.items():
+        assert key in refusal(tiny=True, model_name="gpt-oss-20b", **{key: value})

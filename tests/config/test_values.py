@@ -185,4 +185,5 @@ def test_maxtexts_other_names_set_our_keys_unless_they_are_empty():
 def test_keys_of_a_feature_that_is_off_are_type_checked_and_never_opened():
     off = ["tiny=true", "dataset_type=synthetic", "tokenizer_path=/absent", "hf_path=/absent"]
     assert pyconfig.to_dict(parse(*off))["tokenizer_path"] == "/absent"
-    assert "kv_quant_axis=rows must be one of" in refusal(*off, "kv_quant_axis=rows")
+    assert "kv_quant_axis" in refusal(*off, kv_quant_axis={"not": "text"})
+    assert "kv_quant_axis=rows must be" in refusal(*off, "kv_quant_axis=rows", "quantize_kvcache=true")

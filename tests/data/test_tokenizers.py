@@ -6,11 +6,13 @@ import sys
 
 import pytest
 import sentencepiece
+from ml_collections import FrozenConfigDict
 
 from maxtrain.data import builtin
 from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import load_tokenizer, with_special_tokens
 from maxtrain.errors import DataError
+from tests.data import support
 from tests.data.support import configure, pairs_in, train, write_jsonl
 from tests.support import tiny
 
@@ -150,6 +152,18 @@ def test_the_built_in_corpus_outlasts_a_tiny_run():
 def test_a_tokenizer_larger_than_the_vocabulary_is_refused():
     with pytest.raises(DataError, match="258 tokens but vocab_size is 256"):
         prepare_tokenizer(configure(vocab_size=256))
+
+
+def test_with_stored_weights_only_an_id_that_they_lack_is_refused(tmp_path):
+    def read(text):
+        config = configure(
+            write_jsonl(tmp_path / "a.jsonl", [text]), vocab_size=128, add_bos=False, add_eos=False
+        )
+        return support.train(FrozenConfigDict(config.to_dict() | {"hf_model": "published"}))
+
+    assert read("plain")
+    with pytest.raises(DataError, match="258 tokens but vocab_size is 128"):
+        read("café")
 
 
 def test_token_rows_open_no_tokenizer(tmp_path):

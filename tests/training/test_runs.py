@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from maxtrain import pyconfig
-from maxtrain.errors import CheckpointError, ConfigError, Diverged
+from maxtrain.errors import CheckpointError, ConfigError, DataError, Diverged
 from maxtrain.train import train
 from maxtrain.training.events import EventWriter
 from maxtrain.training.run_folder import RunFolder
@@ -126,6 +126,19 @@ def test_tensorboard_reads_the_events_and_forgets_those_past_a_resume(tmp_path):
     assert [(event.step, event.value) for event in events.Scalars("learning/total_weights")] == [
         (n, n) for n in range(160)
     ]
+
+
+def test_a_metrics_file_that_holds_something_else_is_left_alone(keys, text):
+    before = text.read_bytes()
+    with pytest.raises(CheckpointError, match="metrics_file"):
+        run(keys, steps=1, metrics_file=str(text))
+    assert text.read_bytes() == before
+
+
+def test_data_without_a_target_is_a_failure(keys, tmp_path):
+    (tmp_path / "short.jsonl").write_text('{"tokens": [5]}\n')
+    with pytest.raises(DataError, match="nothing to predict"):
+        run(keys, dataset_path=str(tmp_path / "short.jsonl"), num_epoch=1)
 
 
 def test_a_model_that_cannot_fit_is_refused_but_can_be_described(tmp_path):
