@@ -30,14 +30,30 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
         return argv
 
     def guarded(argv: list[str]) -> None:
-        absl_logging.set_verbosity(absl_logging.WARNING)  # Orbax and Grain say a lot at INFO
-        absl_logging.get_absl_handler().setFormatter(logging.Formatter("%(message)s"))
+        _quieten_libraries()
         status = _status_of(main, argv)
         if status:
             process.exit_soon(status)
             sys.exit(status)
 
     app.run(guarded, flags_parser=parse)
+
+
+def _quieten_libraries() -> None:
+    """When a checkpoint fails we name the cause once. Orbax would add a traceback from each of its tasks."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        from_orbax = "orbax" in record.pathname or record.name in ("asyncio", "concurrent.futures")
+        return not (from_orbax and record.levelno >= logging.ERROR)
+
+    def on_unraisable(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(event)
+
+    absl_logging.set_verbosity(absl_logging.WARNING)  # Orbax and Grain say a lot at INFO
+    absl_logging.get_absl_handler().setFormatter(logging.Formatter("%(message)s"))
+    absl_logging.get_absl_handler().addFilter(is_news)
+    sys.unraisablehook = on_unraisable
 
 
 def _status_of(main: Callable[[list[str]], None], argv: list[str]) -> int:

@@ -88,7 +88,7 @@ def _check_match(
 
 
 def _damaged(folder: epath.Path, error: Exception) -> CheckpointError:
-    cause = str(error).strip().partition("\n")[0][:300]
+    cause = str(error).strip().partition("\n")[0].partition(" See full TensorStore")[0][:300]
     return CheckpointError(
         f"Cannot read {folder}: {cause}\n"
         f"If it is damaged, move {folder.parent} away to use the checkpoint before it."

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import signal
 import subprocess
 
@@ -182,14 +181,13 @@ def test_a_save_that_finds_no_room_fails_the_run_and_damages_nothing(keys, tmp_p
     keys |= {"jax_cache_dir": "", "enable_tensorboard": False}
     command("train", "base.yml", steps=2, **keys)
     done = subprocess.run(
-        command_line("train", "base.yml", steps=4, **keys),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+        ["bash", "-c", 'ulimit -f 20 && exec "$@"', "-", *command_line("train", "base.yml", steps=4, **keys)],
         capture_output=True,
         text=True,
         cwd=ROOT,
     )
     assert done.returncode == 1 and "Could not save a checkpoint" in done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     assert saved_steps(tmp_path / "run") == [0, 1]
     run(keys, steps=4)
     assert [step for step, _ in losses(tmp_path / "run")] == [0, 1, 2, 3]
