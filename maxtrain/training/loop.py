@@ -103,6 +103,7 @@ class Loop:
 
     def _take_step(self, step: int, batch: Batch, began: float) -> Row:
         rate, length = learning_rate(self.config, step), self.config.max_target_length
+        jax.block_until_ready((self.state, batch))  # or a CPU step moves to a thread that has its own heap
         self.state, on_device = self.compiled(self.state, batch, np.int32(step), np.float32(rate))
         metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
         jax.block_until_ready(self.state)
