@@ -20,10 +20,10 @@ from maxtrain.errors import ConfigError, MaxtrainError
 
 
 def benchmark(
-    todo: Sequence[cases.Case], warmup: int, timeout: float | None, record: bool
+    planned: Sequence[cases.Case], warmup: int, timeout: float | None, record: bool
 ) -> results.Results:
     """Run each case in turn. The result and the manifest are written whatever happens."""
-    config = todo[0].config
+    config = planned[0].config
     name = config.run_name or f"benchmark-{datetime.datetime.now():%Y%m%d-%H%M%S}"
     folder = Path(config.base_output_directory or "maxtrain_runs", name).expanduser()
     runner = Runner(
@@ -32,7 +32,7 @@ def benchmark(
     print(f"The result and the manifest go to {folder}")
     exit_status = 1
     try:
-        for case in todo:
+        for case in planned:
             print(f"Running {case.name}: {case.config.steps} steps", flush=True)
             runner.run(case, record)
         exit_status = 1 if results.failures(runner.results) else 0
@@ -80,8 +80,8 @@ def _cases(options: argparse.Namespace) -> list[cases.Case]:
         raise ConfigError(f"Name a config file, or a workload: {', '.join(cases.bundled_workloads())}.")
     if options.baselines and not options.baselines.exists() and not options.record:
         raise ConfigError(f"--baselines {options.baselines} does not exist. Add --record to create it.")
-    todo = cases.expand(workloads, overrides, options.matrix, options.baselines)
-    for case in todo:
+    planned = cases.expand(workloads, overrides, options.matrix, options.baselines)
+    for case in planned:
         config = case.config
         if not 0 <= options.warmup < config.steps:
             raise ConfigError(f"--warmup {options.warmup} must be 0 or more, and under steps={config.steps}.")
@@ -92,7 +92,7 @@ def _cases(options: argparse.Namespace) -> list[cases.Case]:
                 "A benchmark's base_output_directory, results_file and metrics_file must be local."
             )
         baselines.read(case.baselines_file)  # So that a damaged file is refused before the first run.
-    return todo
+    return planned
 
 
 def _compare(options: argparse.Namespace) -> results.Results:

@@ -45,18 +45,16 @@ def tiny_values(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         if full.n_routing_groups > 0:
             tiny.update(n_routing_groups=4, topk_routing_group=2)
 
-    lengths, longest = (
-        "inference_microbenchmark_prefill_lengths",
-        min(run.max_prefill_predict_length, run.max_target_length),
-    )
-    asked, small = (
-        [n for n in text.split(",") if n.strip().isdigit() and int(n) <= longest]
-        for text in (full[lengths], tiny[lengths])
-    )
-    tiny[lengths] = ",".join(asked or small or [str(longest)])
+    key = "inference_microbenchmark_prefill_lengths"
+    longest = min(run.max_prefill_predict_length, run.max_target_length)
+    tiny[key] = _up_to(longest, full[key]) or _up_to(longest, tiny[key]) or str(longest)
     if "vocab_size" not in above:
         tiny["vocab_size"] = max(tiny["vocab_size"], _tokenizer_size(full))
     return tiny
+
+
+def _up_to(longest: int, lengths: str) -> str:
+    return ",".join(n for n in lengths.split(",") if n.strip().isdigit() and int(n) <= longest)
 
 
 def _tokenizer_size(config: FrozenConfigDict) -> int:

@@ -76,6 +76,15 @@ def pad_length(x: Array, multiple: int) -> Array:
     return jnp.pad(x, [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)])
 
 
+def in_whole_blocks(
+    block: int, window: int | None, q: Queries, k: Keys, v: Values, segments: Segments
+) -> tuple[Queries, Keys, Values, Int[Array, "#batch length"]]:
+    """Pads the length to a multiple of `block`, and adds each query's first visible key."""
+    q, k, v = (pad_length(x, block) for x in (q, k, v))
+    segments = None if segments is None else pad_length(segments, block)
+    return q, k, v, first_visible(q.shape[1], window, segments)
+
+
 def _reference(
     request: AttentionRequest, q: Queries, k: Keys, v: Values, segments: Segments, sinks: Sinks
 ) -> Context:

@@ -177,10 +177,8 @@ def blockwise(
     # A CPU wants a tile's scores in its cache; an accelerator wants few, large steps.
     on_cpu = 128 if min(length, window or length) <= 512 else 256
     block = min(length, block or (on_cpu if request.chip.platform == "cpu" else 1024))
-    q, k, v = (attention.pad_length(x, block) for x in (q, k, v))
-    segments = None if segments is None else attention.pad_length(segments, block)
+    q, k, v, first = attention.in_whole_blocks(block, window, q, k, v, segments)
     tile = min(window + block, q.shape[1]) if window and window <= 4 * block else block
-    first = attention.first_visible(q.shape[1], window, segments)
     return _attend(_Tiling(request, k.shape[2], block, tile), q, k, v, first, sinks)[:, :length]
 
 

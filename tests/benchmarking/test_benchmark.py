@@ -15,8 +15,8 @@ SMALLEST = ["tiny=true", "hardware=cpu", "base_num_decoder_layers=1", "per_devic
 
 
 def test_a_matrix_gives_every_workload_every_combination():
-    todo = cases.expand(["dense", "moe"], ["steps=5"], ["scan_layers=true,false", "dtype=float32"])
-    assert {case.name: (case.config.scan_layers, case.config.num_experts) for case in todo} == {
+    planned = cases.expand(["dense", "moe"], ["steps=5"], ["scan_layers=true,false", "dtype=float32"])
+    assert {case.name: (case.config.scan_layers, case.config.num_experts) for case in planned} == {
         "dense dtype=float32 scan_layers=true": (True, 1),
         "dense dtype=float32 scan_layers=false": (False, 1),
         "moe dtype=float32 scan_layers=true": (True, 32),

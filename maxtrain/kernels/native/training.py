@@ -79,9 +79,8 @@ def _attention(
     request: AttentionRequest, q: Queries, k: Keys, v: Values, segments: Segments, sinks: Sinks
 ) -> Context:
     length = q.shape[1]
-    q, k, v = (attention.pad_length(x, _BLOCK) for x in (q, k, v))
-    segments = None if segments is None else attention.pad_length(segments, _BLOCK)
-    first = jnp.broadcast_to(attention.first_visible(q.shape[1], request.window, segments), q.shape[:2])
+    q, k, v, first = attention.in_whole_blocks(_BLOCK, request.window, q, k, v, segments)
+    first = jnp.broadcast_to(first, q.shape[:2])
     sinks = jnp.full(q.shape[2], -jnp.inf, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
     return _attend(request, q, k, v, first.astype(jnp.int32), sinks)[:, :length]
 
