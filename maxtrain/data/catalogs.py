@@ -63,7 +63,7 @@ def open_hugging_face(
     try:
         import datasets
     except ImportError:
-        raise DataError("Hugging Face datasets need an extra: pip install 'maxtrain[hf]'") from None
+        raise DataError("Hugging Face datasets need the hf extra, or pip install datasets") from None
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it calls a server even for local files.
     with reading(f"the Hugging Face dataset {path} {files}".strip()):
