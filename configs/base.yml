@@ -119,12 +119,39 @@ mu_dtype: ""  # ["" | bfloat16 | float32] Type of the first moment. If unset it 
 gradient_clipping_threshold: 1.0  # [>= 0] Largest global gradient norm; 0 turns clipping off.
 
 ## Loss
-objective: "next_token"  # [next_token] What is minimised. A plugin may add others.
+objective: "next_token"  # [next_token | dpo | grpo | distillation] What is minimised. A plugin may add others.
 z_loss_multiplier: 0.0  # [>= 0] Weight of the squared log-partition penalty.
 load_balance_loss_weight: 0.0  # [>= 0] Weight of the router's balance loss.
 dropout_rate: 0.0  # [>= 0, < 1] Dropout on the embeddings and on each residual branch.
 enable_dropout: true  # False turns dropout off whatever the rate.
 abort_on_nan_loss: true  # Stop when the loss or the weights are not finite.
+
+## Conversations
+use_sft: false  # Train on conversations, through a chat template, and not on plain text.
+
+## Adapters
+lora.enable_lora: false  # Freeze the model, and train a low-rank adapter beside its matrices.
+
+## Preferences
+use_dpo: false  # The same as `objective=dpo`.
+dpo.algo: "dpo"  # [dpo | ipo | hinge | orpo | simpo] The loss. ORPO and SimPO need no reference model.
+dpo.dpo_beta: 0.1  # [> 0] Scales the margin between the chosen reply and the rejected one. SimPO wants about 2.
+dpo.dpo_label_smoothing: 0.0  # [>= 0, < 0.5] dpo and simpo: the share of pairs that are taken to be the wrong way round.
+dpo.orpo_lambda: 0.1  # [>= 0] orpo: weight of the odds ratio beside the chosen reply's cross-entropy.
+dpo.simpo_gamma: 0.5  # [>= 0] simpo: the margin to reach.
+dpo.max_prompt_length: -1  # [> 0, or -1] A pair that does not fit loses the start of its prompt, down to this many tokens, and then the ends of its replies. -1 is half of `max_target_length`.
+
+## Reinforcement learning
+rl.num_generations: 2  # [>= 2] Completions sampled for each prompt, which are judged against each other.
+
+## Distillation
+teacher_overrides: {}  # The teacher's keys, such as `hf_model` or `load_parameters_path`. `student_overrides` holds the run's own, if you like to nest them too.
+distill_alpha: 0.5  # [>= 0, <= 1] Weight of the divergence from the teacher. The rest goes to the data's own targets.
+distill_alpha_end: -1.0  # [>= 0, <= 1, or -1] Its value at the end of `distill_alpha_schedule`.
+distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over the length of the learning rate's schedule.
+distill_temperature: 1.0  # [> 0] Divides both models' logits in the divergence.
+distill_temperature_end: -1.0  # [> 0, or -1] Its value at the end of `distill_temperature_schedule`.
+distill_temperature_schedule: "constant"  # [constant | linear | cosine] How it moves.
 
 ## Numerics
 dtype: "bfloat16"  # [bfloat16 | float32] Type of the matmuls' operands and of stored activations.

@@ -11,19 +11,11 @@ from typing import Any
 from absl import logging
 from ml_collections import FrozenConfigDict
 
-from maxtrain.checkpoints.format import latest_checkpoint
-from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
-from maxtrain.checkpoints.sources import SOURCE_KEYS
-from maxtrain.config import checks, files, maxtext, plugins, values
-from maxtrain.config.notices import notices_for
-from maxtrain.config.presets import read_preset
+from maxtrain.config import files, plugins, values
+from maxtrain.config.merging import merged_config
 from maxtrain.config.saving import to_dict
-from maxtrain.config.schema import all_keys, default_values
-from maxtrain.config.tiny import tiny_values
-from maxtrain.config.weights import brought_by, brought_by_weights
-from maxtrain.errors import ConfigError, MaxtrainError
-from maxtrain.rules import FIRST_PRESETS, Rules
-from maxtrain.runtime.paths import can_hold_checkpoints
+from maxtrain.config.schema import all_keys
+from maxtrain.errors import ConfigError
 
 __all__ = ["initialize", "to_dict"]
 
@@ -47,33 +39,8 @@ def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[Fr
     in_file = values.merge(*(values.typed(given, str(path)) for path, given in chain))
     on_line = values.merge(*(values.typed(override) for override in overrides), values.typed(keywords))
     on_line["plugins"] = loaded
-    asked = values.merge(in_file, on_line)
-
-    defaults = values.typed(default_values())
-    brought = _brought(asked)
-    preset = _preset(asked, brought)
-    below = values.merge(maxtext.NO_EFFECT, maxtext.NEUTRAL_ONLY, defaults, preset, brought, in_file)
-    undone = [key for key in preset if in_file.get(key) == defaults.get(key) != preset[key]]
-    if undone:
-        notices.append(f"{name} puts these keys of the preset back to their defaults: {', '.join(undone)}.")
-    if asked.get("tiny"):
-        tiny = _tiny(below, on_line, brought, notices)
-        replaced = [key for key in in_file if key in tiny and key not in on_line and tiny[key] != below[key]]
-        if replaced:
-            notices.append(f"tiny=true replaces these keys of {name}: {', '.join(replaced)}.")
-        below = values.merge(below, tiny)
-    merged = values.merge(below, on_line)
-    if "tokenizer_path" in brought:
-        if merged["tokenizer_path"] not in ("", brought["tokenizer_path"]):
-            notices.append("tokenizer_path is that of the weights' run, so the copy that it stored is used.")
-        merged["tokenizer_path"] = brought["tokenizer_path"]
-    if merged["steps"] == -1:
-        merged["steps"] = merged["learning_rate_schedule_steps"]
-
-    config = FrozenConfigDict(merged)
-    checks.check(config)
-    standing = {key: value for key, value in asked.items() if merged[key] == value}
-    return config, [*notices, *notices_for(config, standing, values.merge(defaults, preset, brought))]
+    config, about_keys = merged_config(in_file, on_line, name)
+    return config, [*notices, *about_keys]
 
 
 def _split_arguments(arguments: list[str]) -> tuple[str, list[Values]]:
@@ -89,45 +56,3 @@ def _split_arguments(arguments: list[str]) -> tuple[str, list[Values]]:
             raise ConfigError(f"Expected key=value, with no spaces around the =, but got {shown!r}.")
         overrides.append({key.removeprefix("--"): value})
     return name, overrides
-
-
-def _brought(asked: Values) -> Values:
-    """A run that has a checkpoint of its own no longer needs the weights that it began with."""
-    try:
-        return brought_by_weights(asked)
-    except MaxtrainError:
-        stored = _stored_run(default_values() | asked)
-        if not stored or any(stored[key] != asked.get(key, "") for key in SOURCE_KEYS):
-            raise
-    return brought_by(stored, asked, origin=f"of run_name={asked['run_name']}")
-
-
-def _stored_run(keys: Values) -> Values | None:
-    if not keys["run_name"] or not can_hold_checkpoints(keys["base_output_directory"]):
-        return None
-    checkpoint = latest_checkpoint(RunFolder(RunSettings.of(keys)).checkpoints)
-    return checkpoint.config if checkpoint else None
-
-
-def _preset(asked: Values, brought: Values) -> Values:
-    name = asked.get("model_name", "default")
-    if name in ("default", brought.get("model_name")):
-        return {}
-    preset = read_preset(name)
-    if name in FIRST_PRESETS and not Rules(asked.get("rules_version", 0)).has_published_presets:
-        preset |= FIRST_PRESETS[name]
-    for key in ("decoder_block", "base_emb_dim", "base_num_decoder_layers"):
-        if key in preset and key in brought and brought[key] != preset[key]:
-            raise ConfigError(
-                f"model_name={name} has {key}={preset[key]}, but the weights named have {brought[key]}. "
-                "Leave model_name out: the weights bring their architecture."
-            )
-    return preset
-
-
-def _tiny(below: Values, on_line: Values, brought: Values, notices: list[str]) -> Values:
-    if not brought:
-        return tiny_values(below, on_line)
-    notices.append("tiny=true sets the run's size only; the architecture is that of the weights named.")
-    tiny = tiny_values(below, {"vocab_size": brought["vocab_size"], **on_line})
-    return {key: brought.get(key, value) for key, value in tiny.items()}

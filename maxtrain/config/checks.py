@@ -11,6 +11,8 @@ from maxtrain.errors import ConfigError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime.mesh_shape import MeshSettings
 
+_ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text, unless told otherwise
+
 
 def check(config: FrozenConfigDict) -> None:
     rules = _heads, _layers, _experts, _run, _inference, _not_built
@@ -88,7 +90,7 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
                 f"{_show(c, 'synthetic_documents_per_row')} needs packing=true, and must be at most "
                 "max_target_length and max_segments_per_seq."
             )
-    is_text = c.data_format == "text" or (not c.data_format and c.objective == "next_token")
+    is_text = c.data_format == "text" or (not c.data_format and c.objective in _ON_TEXT and not c.use_sft)
     for name, fewest in ("train_data_columns", 1), ("eval_data_columns", 0):
         if len(c[name]) < fewest or (is_text and len(c[name]) > 1):
             yield f"{name}={list(c[name])} must name one column."

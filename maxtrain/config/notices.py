@@ -44,9 +44,7 @@ def _unused_by_architecture(config: FrozenConfigDict, unasked: dict[str, Any]) -
     unused: dict[str, Any] = {}
     for key in architecture_keys():
         if key in unasked and key not in ("decoder_block", "max_position_embeddings"):
-            # As a tuple, like the config's own: FrozenConfigDict fails on an empty list beside one.
-            value = tuple(unasked[key]) if isinstance(unasked[key], list) else unasked[key]
-            trial = unused | {key: value}
+            trial = unused | {key: unasked[key]}
             with contextlib.suppress(ConfigError):
                 if model_spec(values.replaced(config, trial)) == spec:
                     unused = trial

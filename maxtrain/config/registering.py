@@ -10,7 +10,7 @@ from ml_collections import FrozenConfigDict
 from maxtrain import registered
 from maxtrain.api import Family, Format, Key, Objective, Optimizer
 from maxtrain.config import maxtext, values
-from maxtrain.config.schema import all_keys, bundled_keys
+from maxtrain.config.schema import all_keys, bundled_keys, key_groups
 from maxtrain.errors import ConfigError
 
 Thing = TypeVar("Thing")
@@ -66,7 +66,8 @@ def _check_row(chooser: str, row: Any) -> None:
 def _check_key(key: Key, owner: tuple[str, str] | None) -> None:
     if not key.name.isidentifier() or key.name.startswith("_") or hasattr(FrozenConfigDict, key.name):
         raise ConfigError(f"{key.name!r} cannot be the name of a key.")
-    ours = {"base_config", *bundled_keys(), *maxtext.NO_EFFECT, *maxtext.NEUTRAL_ONLY, *maxtext.ALIASES}
+    ours = {"base_config", "student_overrides", *bundled_keys(), *key_groups()}
+    ours |= {*maxtext.NO_EFFECT, *maxtext.NEUTRAL_ONLY, *maxtext.ALIASES}
     if key.name in ours:
         raise ConfigError(f"The key {key.name} is maxtrain's own. Give yours another name.")
     if not isinstance(key.default, bool | int | float | str | list):

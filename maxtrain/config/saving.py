@@ -7,20 +7,25 @@ import yaml
 from ml_collections import FrozenConfigDict
 
 from maxtrain import registered
+from maxtrain.config import values
 from maxtrain.config.schema import all_keys
 from maxtrain.runtime.secrets import is_harmless
 from maxtrain.runtime.text import override
+from maxtrain.settings import nested
 
 
 def to_dict(config: FrozenConfigDict) -> dict[str, Any]:
-    """The keys of `base.yml`, in its order, then the registered ones. Possible secrets are left out."""
+    """The keys of `base.yml`, in its order, then the registered ones. Possible secrets are left out.
+
+    A nested key has its dotted name, such as `lora.lora_rank`.
+    """
+    flat = values.flattened(config)
     plain = {}
     for name, key in all_keys().items():
-        if name not in config:  # registered since the config was made
+        if name not in flat:  # registered since the config was made
             continue
-        value = list(config[name]) if isinstance(config[name], tuple) else config[name]
-        if value != key.default or not _belongs_to_another(config, name):
-            plain[name] = value
+        if flat[name] != key.default or not _belongs_to_another(config, name):
+            plain[name] = flat[name]
     env = {name: value for name, value in config.env.items() if is_harmless(name, value)}
     return plain | {"env": env, "hf_access_token": ""}
 
@@ -35,7 +40,7 @@ def to_yaml(config: FrozenConfigDict) -> str:
         lines.append(f"# A stored run never imports code. Add this to the command: {plugins}")
     if hidden := [name for name, value in config.env.items() if not is_harmless(name, value)]:
         lines.append(f"# Left out of env, since they may be secret: {', '.join(hidden)}")
-    return "\n".join([*lines, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)])
+    return "\n".join([*lines, yaml.safe_dump(nested(plain), sort_keys=False, allow_unicode=True)])
 
 
 def _belongs_to_another(config: FrozenConfigDict, name: str) -> bool:

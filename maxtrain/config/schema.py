@@ -13,7 +13,7 @@ from maxtrain.config import files
 from maxtrain.models.registry import bundled_family_names
 
 # name: default  # [allowed values] Help.
-_LINE = re.compile(r"(?P<name>\w+):.*?  # (?:\[(?P<allowed>.*?)\] )?(?P<help>.*)")
+_LINE = re.compile(r"(?P<name>[\w.]+):.*?  # (?:\[(?P<allowed>.*?)\] )?(?P<help>.*)")
 _BOUNDS = {">=": "at_least", ">": "above", "<=": "at_most", "<": "below", "or": "also"}
 _INTEGER_LIMIT = 2**32  # JAX takes seeds and counts in 32 bits
 
@@ -54,6 +54,11 @@ def all_keys() -> dict[str, Key]:
     return keys
 
 
+def key_groups() -> set[str]:
+    """The names before a dot, such as `lora`. In YAML and in a config, a group's keys are nested under it."""
+    return {name.partition(".")[0] for name in bundled_keys() if "." in name}
+
+
 def default_values() -> dict[str, Any]:
     return {key.name: key.default for key in all_keys().values()}
 
@@ -63,6 +68,8 @@ def changed_keys(config: Config) -> list[str]:
 
     def is_changed(key: Key) -> bool:
         value = config.get(key.name, key.default)
+        if isinstance(key.default, dict):
+            return bool(value)
         return (list(value) if isinstance(value, tuple) else value) != key.default
 
     return [key.name for key in all_keys().values() if key.name != "env" and is_changed(key)]

@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-from ml_collections import FrozenConfigDict
-
 from maxtrain.api import Config
 from maxtrain.config import checks, tokenizer_choice, values
 from maxtrain.config.presets import tiny_sizes
 from maxtrain.layers.layout import find_cycle
 from maxtrain.layers.specs import AttentionSpec, ModelSpec
 from maxtrain.models.registry import family, model_spec
+from maxtrain.settings import freeze
 
 Values = dict[str, Any]
 _VOCABULARY_MULTIPLE = 128  # so that meshes divide it
@@ -19,8 +18,8 @@ _VOCABULARY_MULTIPLE = 128  # so that meshes divide it
 def tiny_values(below: Values, above: Values) -> Values:
     """The layer that goes between the user's file (`below`) and the command line (`above`)."""
     tiny = tiny_sizes()
-    full = FrozenConfigDict(values.merge(below, above))
-    small = FrozenConfigDict(values.merge(below, tiny, above))
+    full = freeze(values.merge(below, above))
+    small = freeze(values.merge(below, tiny, above))
 
     checks.check_layers(full)
     spec = model_spec(full)

@@ -8,55 +8,95 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ml_collections import FrozenConfigDict
-
 from maxtrain.api import Config, Key
 from maxtrain.config import files, maxtext
-from maxtrain.config.schema import all_keys, out_of_range
+from maxtrain.config.schema import all_keys, key_groups, out_of_range
 from maxtrain.errors import ConfigError
+from maxtrain.settings import freeze
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 _NOTHING = ("", "none", "null")
 _NULLABLE = ("add_bos", "add_eos")  # null is the tokenizer's own rule
 _LONGEST_LIST = 4096
+_MAPPINGS = ("env", "teacher_overrides")  # keys whose own entries are merged one by one
+_STUDENT = "student_overrides"  # MaxText's distillation nests the run's own keys under this
+_NOT_FOR_A_TEACHER = ("env", "plugins", "hf_access_token", "teacher_overrides")
 _BATCH_SIZES = ("per_device_batch_size", "eval_per_device_batch_size")
 
 
 def typed(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     """Checks every key and value. `source` names the file that they came from, for errors."""
     values: dict[str, Any] = {}
-    for name, value in given.items():
-        if name.startswith("env."):
-            name, value = "env", {name.removeprefix("env."): value}
-        if name in maxtext.ALIASES and value in ("", None):
-            continue  # MaxText's files list these keys empty, which must not clear ours.
-        try:
+    try:
+        given = _with_dotted_names(given)
+        for name, value in given.items():
+            mapping, dot, entry = name.partition(".")
+            if dot and mapping in _MAPPINGS:
+                name, value = mapping, {entry: value}
+            if name in maxtext.ALIASES and value in ("", None):
+                continue  # MaxText's files list these keys empty, which must not clear ours.
             key = _find(name)
             if key.name != name and given.get(key.name):
                 raise ConfigError(f"{name} is another name for {key.name}. Keep one.")
             values = merge(values, {key.name: convert(key, value)})
-        except ConfigError as error:
-            raise ConfigError(f"{source}: {error}" if source else str(error)) from None
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}" if source else str(error)) from None
     return values
+
+
+def _with_dotted_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns `lora: {lora_rank: 8}` into `lora.lora_rank: 8`. The student's keys beat those beside them."""
+    flat: dict[str, Any] = {}
+    students: dict[str, Any] = {}
+    for name, value in given.items():
+        if name == _STUDENT:
+            students |= _mapping(name, value)
+        elif name.startswith(f"{_STUDENT}."):
+            students[name.removeprefix(f"{_STUDENT}.")] = value
+        elif name in key_groups():
+            for entry, setting in _mapping(name, value).items():
+                if f"{name}.{entry}" in given:
+                    raise ConfigError(f"{name}.{entry} is set twice: with a dot, and under {name}. Keep one.")
+                flat[f"{name}.{entry}"] = setting
+        else:
+            flat[name] = value
+    return flat | _with_dotted_names(students) if students else flat
+
+
+def _mapping(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = files.parse(value, name)
+    if value is not None and not hasattr(value, "items"):
+        raise ConfigError(f"{name} must be a mapping of keys. On the command line, write {name}.KEY=VALUE.")
+    return {str(entry): setting for entry, setting in (value or {}).items()}
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win; `env` merges variable by variable."""
+    """Later layers win; a mapping such as `env` merges entry by entry."""
     values: dict[str, Any] = {}
     for layer in layers:
-        earlier_env = values.get("env", {})
-        values.update(layer)
-        if "env" in layer:
-            values["env"] = {**earlier_env, **layer["env"]}
+        mappings = {name: {**values.get(name, {}), **layer[name]} for name in _MAPPINGS if name in layer}
+        values |= {**layer, **mappings}
     return values
+
+
+def flattened(config: Config) -> dict[str, Any]:
+    """What `settings.freeze` was given."""
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if name in key_groups():
+            flat |= {f"{name}.{entry}": setting for entry, setting in value.items()}
+        elif name == "teacher_overrides":
+            flat[name] = flattened(value)
+        else:
+            flat[name] = value.to_dict() if name == "env" else value
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in flat.items()}
 
 
 def replaced(config: Config, changes: Mapping[str, Any]) -> Config:
     """The config with some values changed, and not checked again."""
-    merged = {**config.to_dict(), **changes}
-    # ml_collections fails on a config that holds both () and [].
-    return FrozenConfigDict({name: list(x) if isinstance(x, tuple) else x for name, x in merged.items()})
+    return freeze({**flattened(config), **changes})
 
 
 def _find(name: str) -> Key:
@@ -66,7 +106,8 @@ def _find(name: str) -> Key:
     foreign = [*maxtext.NO_EFFECT, *maxtext.NEUTRAL_ONLY]
     if name in foreign:
         return maxtext.foreign_key(name)
-    hint = files.suggest(name, [*keys, *foreign])
+    in_groups = [f"{group}.{name}" for group in key_groups() if f"{group}.{name}" in keys]
+    hint = f" Did you mean {in_groups[0]}?" if in_groups else files.suggest(name, [*keys, *foreign])
     hint = hint or " `maxtrain keys` lists them all. One of your own needs its file in plugins."
     raise ConfigError(f"Unknown key {name}.{hint}")
 
@@ -78,6 +119,8 @@ def convert(key: Key, value: Any) -> Any:
         return _number(key, value)
     if isinstance(key.default, list | tuple):
         return _list(key, value)
+    if key.name == "teacher_overrides":
+        return _teachers_keys(value)
     if isinstance(key.default, dict):
         return _environment(value)
     return _text(key, value)
@@ -154,6 +197,14 @@ def _example_item(key: Key) -> Any:
     if key.default:
         return key.default[0]
     return "" if key.at_least is None and key.above is None else 0
+
+
+def _teachers_keys(value: Any) -> dict[str, Any]:
+    given = _mapping("teacher_overrides", value)
+    for name in given:
+        if name.partition(".")[0] in _NOT_FOR_A_TEACHER:
+            raise ConfigError(f"teacher_overrides takes no {name}: the teacher shares the run's own.")
+    return typed(given, "teacher_overrides")
 
 
 def _environment(value: Any) -> dict[str, str]:

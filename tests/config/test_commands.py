@@ -63,7 +63,7 @@ def test_the_commands_are_listed_and_a_wrong_one_gets_the_nearest():
 
 
 def test_the_list_of_keys_has_every_key_or_those_with_a_word():
-    assert re.findall(r"(?m)^\| `(\w+)`", keys.reference()) == list(all_keys())
+    assert re.findall(r"(?m)^\| `([\w.]+)`", keys.reference()) == list(all_keys())
     found = command("keys", "Muon").stdout
     assert "| `muon_beta` | `0.95` |" in found and "`steps`" not in found
 

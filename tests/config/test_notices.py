@@ -26,7 +26,8 @@ def test_every_key_is_read_by_more_than_the_checks():
     files = [file for file in (ROOT / "maxtrain").rglob("*.py") if file.name not in checks]
     source = "".join(file.read_text("utf-8") for file in files)
     read = set(re.findall(r'(?:\.|")(\w+)', source))
-    assert [name for name in all_keys() if name not in read and not name.endswith("_parallelism")] == []
+    names = [name.rpartition(".")[2] for name in all_keys() if not name.endswith("_parallelism")]
+    assert [name for name in names if name not in read] == []
 
 
 def test_every_number_in_base_yml_states_its_range():

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ml_collections import FrozenConfigDict
-
 from maxtrain.api import Spec
 from maxtrain.checkpoints.huggingface.extras import Extra, judge
 from maxtrain.checkpoints.huggingface.files import CONFIG, LARGEST_CONFIG, ModelFiles, read_json
@@ -18,6 +16,7 @@ from maxtrain.models.hf_form import COMMON, FULL, KEYS, SLIDING, HfForm, Keys, O
 from maxtrain.models.hf_rope import overlooked_parameters, read_rope, write_scaling
 from maxtrain.models.registry import family, family_names, model_spec
 from maxtrain.models.standard import GLOBAL, LOCAL
+from maxtrain.settings import freeze
 
 # Where two of their names mean the same, the first is the one written.
 _ACTIVATIONS = {
@@ -125,7 +124,7 @@ def write_options(spec: Spec, keys: Keys, defaults: Keys) -> tuple[HfForm, Optio
         form = forms[name]
         try:
             options = _write(form, keys)
-            differences = set(_differences(spec, model_spec(FrozenConfigDict(defaults | _read(options)[1]))))
+            differences = set(_differences(spec, model_spec(freeze(defaults | _read(options)[1]))))
         except ConfigError as error:
             differences = {str(error)}
         if form.heads_divide_width and keys["base_emb_dim"] % keys["base_num_query_heads"]:

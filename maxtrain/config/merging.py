@@ -1,0 +1,103 @@
+"""Puts the user's keys over the defaults, the preset and what named weights bring, and checks the result."""
+
+from typing import Any
+
+from maxtrain.api import Config
+from maxtrain.checkpoints.format import latest_checkpoint
+from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
+from maxtrain.checkpoints.sources import SOURCE_KEYS
+from maxtrain.config import checks, maxtext, values
+from maxtrain.config.notices import notices_for
+from maxtrain.config.presets import read_preset
+from maxtrain.config.schema import default_values
+from maxtrain.config.tiny import tiny_values
+from maxtrain.config.weights import brought_by, brought_by_weights
+from maxtrain.errors import ConfigError, MaxtrainError
+from maxtrain.rules import FIRST_PRESETS, Rules
+from maxtrain.runtime.paths import can_hold_checkpoints
+from maxtrain.settings import freeze
+
+Values = dict[str, Any]
+
+
+def merged_config(in_file: Values, on_line: Values, name: str) -> tuple[Config, list[str]]:
+    """The config and the notices for its user. Both sets of keys are typed, and `name` is the file's."""
+    notices: list[str] = []
+    asked = values.merge(in_file, on_line)
+    defaults = values.typed(default_values())
+    brought = _brought(asked)
+    preset = _preset(asked, brought)
+    below = values.merge(maxtext.NO_EFFECT, maxtext.NEUTRAL_ONLY, defaults, preset, brought, in_file)
+    undone = [key for key in preset if in_file.get(key) == defaults.get(key) != preset[key]]
+    if undone:
+        notices.append(f"{name} puts these keys of the preset back to their defaults: {', '.join(undone)}.")
+    if asked.get("tiny"):
+        tiny = _tiny(below, on_line, brought, notices)
+        replaced = [key for key in in_file if key in tiny and key not in on_line and tiny[key] != below[key]]
+        if replaced:
+            notices.append(f"tiny=true replaces these keys of {name}: {', '.join(replaced)}.")
+        below = values.merge(below, tiny)
+    merged = values.merge(below, on_line)
+    if "tokenizer_path" in brought:
+        if merged["tokenizer_path"] not in ("", brought["tokenizer_path"]):
+            notices.append("tokenizer_path is that of the weights' run, so the copy that it stored is used.")
+        merged["tokenizer_path"] = brought["tokenizer_path"]
+    if merged["steps"] == -1:
+        merged["steps"] = merged["learning_rate_schedule_steps"]
+    merged["objective"] = _objective(merged, asked)
+
+    config = freeze(merged)
+    checks.check(config)
+    standing = {key: value for key, value in asked.items() if merged[key] == value}
+    return config, [*notices, *notices_for(config, standing, values.merge(defaults, preset, brought))]
+
+
+def _objective(merged: Values, asked: Values) -> str:
+    """MaxText's `use_dpo` is another way to say `objective=dpo`."""
+    if not merged["use_dpo"]:
+        return merged["objective"]
+    if asked.get("objective", "dpo") != "dpo":
+        raise ConfigError(f"use_dpo=true means objective=dpo, but objective={asked['objective']}. Keep one.")
+    return "dpo"
+
+
+def _brought(asked: Values) -> Values:
+    """A run that has a checkpoint of its own no longer needs the weights that it began with."""
+    try:
+        return brought_by_weights(asked)
+    except MaxtrainError:
+        stored = _stored_run(default_values() | asked)
+        if not stored or any(stored[key] != asked.get(key, "") for key in SOURCE_KEYS):
+            raise
+    return brought_by(stored, asked, origin=f"of run_name={asked['run_name']}")
+
+
+def _stored_run(keys: Values) -> Values | None:
+    if not keys["run_name"] or not can_hold_checkpoints(keys["base_output_directory"]):
+        return None
+    checkpoint = latest_checkpoint(RunFolder(RunSettings.of(keys)).checkpoints)
+    return checkpoint.config if checkpoint else None
+
+
+def _preset(asked: Values, brought: Values) -> Values:
+    name = asked.get("model_name", "default")
+    if name in ("default", brought.get("model_name")):
+        return {}
+    preset = read_preset(name)
+    if name in FIRST_PRESETS and not Rules(asked.get("rules_version", 0)).has_published_presets:
+        preset |= FIRST_PRESETS[name]
+    for key in ("decoder_block", "base_emb_dim", "base_num_decoder_layers"):
+        if key in preset and key in brought and brought[key] != preset[key]:
+            raise ConfigError(
+                f"model_name={name} has {key}={preset[key]}, but the weights named have {brought[key]}. "
+                "Leave model_name out: the weights bring their architecture."
+            )
+    return preset
+
+
+def _tiny(below: Values, on_line: Values, brought: Values, notices: list[str]) -> Values:
+    if not brought:
+        return tiny_values(below, on_line)
+    notices.append("tiny=true sets the run's size only; the architecture is that of the weights named.")
+    tiny = tiny_values(below, {"vocab_size": brought["vocab_size"], **on_line})
+    return {key: brought.get(key, value) for key, value in tiny.items()}
