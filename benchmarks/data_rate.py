@@ -161,7 +161,7 @@ def step_times(**keys: object) -> Iterator[float]:
     state = step.fresh_state(step.blueprint.initialize(0))
     feed = LoaderFeed(config, step.objective.format, prepare_tokenizer(config), step.batch, position=None)
     with contextlib.closing(feed):
-        batches = Prefetcher(step.batch, step.objective.count)
+        batches = Prefetcher(step.batch, step.objective, step.blueprint.run)
         batches.start(feed.read)
         for index in itertools.count():
             began = time.perf_counter()

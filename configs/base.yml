@@ -163,6 +163,7 @@ quantization: ""  # ["" | fp8 | nanoo_fp8 | int8] Run the layers' matmuls, forwa
 attention: "autoselected"  # [autoselected | dot_product | blockwise | triton | flash | cudnn_flash_te | cudnn_flash_jax] The attention back end; see docs/models.md.
 scan_layers: true  # Compile the repeated layers once, and loop over them.
 remat_policy: "full"  # [full | none | minimal | minimal_flash | minimal_with_context | save_dot_with_context_except_mlp | save_dot_except_mlpwi | save_dot_except_mlp | save_qkv_proj | save_out_proj] What a layer keeps for the backward pass; `full` recomputes everything.
+skip_padding: true  # DPO and GRPO: compute only the real tokens, and compile the step for each of the few sizes that they come to.
 sparse_matmul: true  # Experts drop no token and run on a grouped matmul. False gives each a fixed capacity.
 megablox: true  # Use the megablox grouped matmul on TPU.
 capacity_factor: -1.0  # [> 0, or -1] With `sparse_matmul=false`: an expert's capacity over its fair share; -1 drops nothing.

@@ -160,7 +160,8 @@ class Objective(abc.ABC):
     keys: ClassVar[tuple[Key, ...]] = ()
 
     format: Format
-    # Models that are not trained, such as a reference or a teacher: each as the config that would load it.
+    # Models that are not trained, such as a teacher: each as the config that would load it. The run's own
+    # config gives the model as it was before training, which shares the weights that are frozen.
     companions: Mapping[str, Config] = {}
 
     @abc.abstractmethod
@@ -176,6 +177,21 @@ class Objective(abc.ABC):
         `models` holds "model" and the companions. `key` is for random draws, and None in evaluation.
         The second result holds whatever else is to be reported, and is added up over the microbatches.
         """
+
+    def at_step(self, step: Array) -> Objective:
+        """The objective of one training step, if it changes as the run goes on."""
+        return self
+
+    def room(self, batch: Batch, run: Execution) -> Array | int:
+        """How much of a microbatch is not padding, rounded up to one of a few sizes; 0 if it is not counted.
+
+        A step is compiled for each size that comes up, from `with_room` of its microbatches' largest.
+        """
+        return 0
+
+    def with_room(self, room: int) -> Objective:
+        """An objective with the same results, for microbatches whose `room` is at most this."""
+        return self
 
     def metrics(self, sums: Sums) -> dict[str, Array]:
         """The scalars that a step reports, each as `learning/<name>`."""

@@ -170,6 +170,11 @@ class Kernels:
         return _NAMED.get(self.attention_preference) is REFERENCE
 
     @property
+    def skips_other_documents(self) -> bool:
+        """Whether attention over a packed row costs only what its documents would cost one by one."""
+        return self.chip.platform != "tpu" and not self.holds_scores
+
+    @property
     def dot_general(self) -> Callable[..., Array]:
         """The unquantized one. XLA cannot keep an array split through the CPU form, so a mesh has none."""
         return CpuDotGeneral(self.chip) if self._is_one_cpu else lax.dot_general

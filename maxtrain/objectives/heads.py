@@ -1,8 +1,4 @@
-"""Cross-entropy that never holds all the logits.
-
-Each device walks its own tokens in chunks. When differentiated, it makes a chunk's gradients while
-that chunk's logits are at hand, so no logit is stored and none is computed twice.
-"""
+"""Losses and scores at the output head. None of them holds all the logits: see `head_walk.py`."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -12,206 +8,286 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.sharding import PartitionSpec
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from maxtrain.kernels.attention.request import cap
-from maxtrain.layers.embedding import tokens_should_move
-from maxtrain.layers.execution import Execution, Hidden
+from maxtrain.layers.execution import Hidden
 from maxtrain.models.language import Transformer
-from maxtrain.runtime.mesh import constrain, partition, shard_count, split_of
+from maxtrain.objectives.head_walk import Chunk, Operands, Results, Scores, Walk, walk_head
 
 Losses = tuple[Array, Array]  # the whole loss, and its z-loss part
-
-
-class _Operands(NamedTuple):
-    """The loss's inputs, or their gradients or partitions. A gradient that is not wanted is None."""
-
-    hidden: Any
-    kernel: Any
-    targets: Any
-    weights: Any
-
-
-@dataclass(frozen=True)
-class _Pass:
-    """What one walk over the chunks computes."""
-
-    run: Execution
-    logit_cap: float | None
-    z_multiplier: float
-    gradients: bool = False  # for the hidden values and the kernel
-    weight_gradients: bool = False  # for the tokens' weights too
-    of_z_loss: bool = False  # the gradients are the z-loss's alone
+Ids = Int[Array, "batch length"]
+ByToken = Float[Array, "batch length"]
+Wanted = Bool[Array, "batch length"]
 
 
 def cross_entropy(
     model: Transformer,
     hidden: Hidden,
-    targets: Int[Array, "batch length"],
-    weights: Float[Array, "batch length"],
+    targets: Ids,
+    weights: ByToken,
     z_multiplier: float = 0.0,
+    *,
+    sparse: bool = False,
 ) -> Losses:
     """The weighted sum of the tokens' losses, z-loss included, and the z-loss part of it.
 
     Both have gradients, also for `weights`. Differentiating the second costs another pass over the logits.
+    `sparse` says that many weights are 0, so that it pays to pass over their tokens.
     """
-    plan = _Pass(model.run, model.spec.logit_cap, z_multiplier)
-    return _loss(
-        plan, _Operands(hidden.astype(model.run.logits_dtype), model.head_kernel(), targets, weights)
+    walk = Walk(model.run, model.spec.logit_cap, sparse=sparse)
+    return _cross_entropy(walk, _CrossEntropy(z_multiplier), _operands(model, hidden, targets, weights))
+
+
+def token_log_probs(
+    model: Transformer, hidden: Hidden, targets: Ids, wanted: Wanted, temperature: float = 1.0
+) -> ByToken:
+    """Each target's log-probability in float32, or 0 where it is not wanted. It has gradients."""
+    walk = Walk(model.run, model.spec.logit_cap, sparse=True)
+    operands = _operands(model, hidden, targets, wanted.astype(jnp.float32))
+    return jnp.where(wanted, _log_probs(walk, _LogProbs(temperature), operands), 0)
+
+
+def token_scores(model: Transformer, hidden: Hidden, targets: Ids, wanted: Wanted) -> tuple[ByToken, Wanted]:
+    """As `token_log_probs`, with no gradients, and whether each wanted target is the likeliest token."""
+    walk = Walk(model.run, model.spec.logit_cap, sparse=True)
+    operands = _operands(model, hidden, targets, wanted.astype(jnp.float32))
+    log_probs, is_greedy = walk_head(walk, _LogProbs(1.0), lax.stop_gradient(operands)).by_token
+    return jnp.where(wanted, log_probs, 0), wanted & is_greedy
+
+
+class Distilled(NamedTuple):
+    """Weighted sums over the tokens. Only the first has gradients."""
+
+    loss: Array  # alpha T^2 divergence + (1 - alpha) cross_entropy + z_loss
+    divergence: Array
+    cross_entropy: Array
+    z_loss: Array
+
+
+def divergence(
+    student: tuple[Transformer, Hidden],
+    teacher: tuple[Transformer, Hidden],
+    targets: Ids,
+    weights: ByToken,
+    *,
+    alpha: Array | float = 1.0,
+    temperature: Array | float = 1.0,
+    z_multiplier: float = 0.0,
+    sparse: bool = False,
+) -> Distilled:
+    """KL(teacher || student) at a temperature, and the student's cross-entropy, from one pass over each head.
+
+    Where the vocabularies are padded to different sizes, the divergence is over the ids that both have.
+    """
+    model, hidden = student
+    teacher_model, teacher_hidden = teacher
+    shared = min(model.spec.vocab_size, teacher_model.spec.vocab_size)
+    missing = model.spec.vocab_size - shared
+    operands = _operands(model, hidden, targets, lax.stop_gradient(weights))._replace(
+        teacher_hidden=lax.stop_gradient(teacher_hidden.astype(teacher_model.run.logits_dtype)),
+        teacher_kernel=jnp.pad(teacher_model.head_kernel()[:, :shared], ((0, 0), (0, missing))),
+        scalars=(jnp.float32(alpha), jnp.float32(temperature)),
     )
+    walk = Walk(model.run, model.spec.logit_cap, teacher_model.spec.logit_cap, sparse=sparse)
+    loss, *parts = _first_sum(walk, _Divergence(shared, z_multiplier), operands)
+    return Distilled(loss, *lax.stop_gradient(parts))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _loss(plan: _Pass, operands: _Operands) -> Losses:
-    losses, _ = _on_mesh(plan, operands)
-    return losses
+def _operands(model: Transformer, hidden: Hidden, targets: Ids, weights: ByToken) -> Operands:
+    return Operands(hidden.astype(model.run.logits_dtype), model.head_kernel(), targets, weights)
 
 
-def _loss_forward(plan: _Pass, primals: _Operands) -> tuple[Losses, tuple[_Operands, _Operands | None]]:
+# What is made of a chunk's logits.
+
+
+class _Softmax(NamedTuple):
+    exponentials: Array
+    row_max: Array
+    row_sum: Array
+    log_sum: Array
+
+
+def _softmax(chunk: Chunk, logits: Array) -> _Softmax:
+    row_max = lax.pmax(logits.max(1, keepdims=True), chunk.vocab_axes)
+    exponentials = jnp.exp(logits - row_max)
+    row_sum = lax.psum(exponentials.sum(1, keepdims=True), chunk.vocab_axes)
+    return _Softmax(exponentials, row_max, row_sum, row_max + jnp.log(row_sum))
+
+
+def _target_logits(chunk: Chunk, logits: Array) -> Array:
+    vocab = logits.shape[1]
+    picked = jnp.take_along_axis(logits, jnp.clip(chunk.targets, 0, vocab - 1), axis=1)
+    return lax.psum(jnp.where((chunk.targets >= 0) & (chunk.targets < vocab), picked, 0), chunk.vocab_axes)
+
+
+def _at_targets(chunk: Chunk, values: Array) -> Array:
+    return jnp.where(jnp.arange(chunk.logits.shape[1]) == chunk.targets, values, 0)
+
+
+@dataclass(frozen=True)
+class _CrossEntropy:
+    z_multiplier: float
+    by_token: bool = False  # also gives each token's own loss, which is the gradient of its weight
+    of_z_loss: bool = False  # the gradients are the z-loss's alone
+
+    def __call__(self, chunk: Chunk) -> Scores:
+        weights = chunk.weights
+        exponentials, _, row_sum, log_sum = _softmax(chunk, chunk.logits)
+        picked = _target_logits(chunk, chunk.logits)
+        z_loss = self.z_multiplier * jnp.sum(weights * log_sum**2)
+        loss = jnp.sum(weights * (log_sum - picked)) + z_loss
+
+        z_slope = 2 * self.z_multiplier * log_sum
+        own_losses = self.z_multiplier * log_sum**2
+        if self.of_z_loss:
+            d_logits = exponentials * (weights * z_slope / row_sum)
+        else:
+            d_logits = exponentials * (weights * (1 + z_slope) / row_sum) - _at_targets(chunk, weights)
+            own_losses += log_sum - picked
+        return Scores((loss, z_loss), (own_losses,) if self.by_token else (), d_logits)
+
+
+@dataclass(frozen=True)
+class _LogProbs:
+    """The gradient is that of the log-probabilities' weighted sum."""
+
+    temperature: float
+
+    def __call__(self, chunk: Chunk) -> Scores:
+        logits = chunk.logits / self.temperature
+        exponentials, row_max, row_sum, log_sum = _softmax(chunk, logits)
+        picked = _target_logits(chunk, logits)
+        weights = chunk.weights / self.temperature
+        d_logits = _at_targets(chunk, weights) - exponentials * (weights / row_sum)
+        return Scores((), (picked - log_sum, picked >= row_max), d_logits)
+
+
+@dataclass(frozen=True)
+class _Divergence:
+    shared_vocab: int
+    z_multiplier: float
+
+    def __call__(self, chunk: Chunk) -> Scores:
+        assert chunk.teacher_logits is not None
+        alpha, temperature = chunk.scalars
+        weights = chunk.weights
+        is_shared = chunk.first_id + jnp.arange(chunk.logits.shape[1]) < self.shared_vocab
+        own = _softmax(chunk, jnp.where(is_shared, chunk.logits / temperature, -jnp.inf))
+        taught = _softmax(chunk, jnp.where(is_shared, chunk.teacher_logits / temperature, -jnp.inf))
+        taught_probabilities = taught.exponentials / taught.row_sum
+        log_ratios = (chunk.teacher_logits - chunk.logits) / temperature - (taught.log_sum - own.log_sum)
+        own_divergences = lax.psum(
+            (taught_probabilities * log_ratios).sum(1, keepdims=True), chunk.vocab_axes
+        )
+        divergence = jnp.sum(weights * own_divergences)
+
+        exponentials, _, row_sum, log_sum = _softmax(chunk, chunk.logits)
+        cross_entropy = jnp.sum(weights * (log_sum - _target_logits(chunk, chunk.logits)))
+        z_loss = self.z_multiplier * jnp.sum(weights * log_sum**2)
+        loss = alpha * temperature**2 * divergence + (1 - alpha) * cross_entropy + z_loss
+
+        d_logits = alpha * temperature * weights * (own.exponentials / own.row_sum - taught_probabilities)
+        d_logits += exponentials * (weights * (1 - alpha + 2 * self.z_multiplier * log_sum) / row_sum)
+        d_logits -= _at_targets(chunk, (1 - alpha) * weights)
+        return Scores((loss, divergence, cross_entropy, z_loss), (), d_logits)
+
+
+# Their gradients. A result that nothing differentiates has a symbolic zero for its cotangent.
+
+
+def _with_gradients(walk: Walk, primals: Operands) -> Walk:
+    """A frozen head, as under LoRA, gets none."""
+    return replace(walk, hidden_gradient=True, kernel_gradient=primals.kernel.perturbed)
+
+
+def _gradients(results: Results) -> Operands:
+    return Operands(results.d_hidden, results.d_kernel, None, None)
+
+
+def _times(gradients: Operands, cotangent: Any) -> Operands:
+    if isinstance(cotangent, SymbolicZero):
+        cotangent = jnp.zeros(())
+    return jax.tree.map(lambda x: (x * cotangent).astype(x.dtype), gradients)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _cross_entropy(walk: Walk, score: _CrossEntropy, operands: Operands) -> Losses:
+    return walk_head(walk, score, operands).sums
+
+
+def _cross_entropy_pass(
+    walk: Walk, score: _CrossEntropy, operands: Operands, for_kernel: bool, for_weights: bool
+) -> tuple[Losses, Operands]:
+    walk = replace(
+        walk, hidden_gradient=True, kernel_gradient=for_kernel, sparse=walk.sparse and not for_weights
+    )
+    results = walk_head(walk, replace(score, by_token=for_weights), operands)
+    d_weights = results.by_token[0].astype(operands.weights.dtype) if for_weights else None
+    return results.sums, _gradients(results)._replace(weights=d_weights)
+
+
+def _cross_entropy_forward(walk: Walk, score: _CrossEntropy, primals: Operands) -> tuple[Losses, Any]:
     operands = custom_vjp_primal_tree_values(primals)
-    plan = replace(plan, gradients=True, weight_gradients=primals.weights.perturbed)
-    losses, gradients = _on_mesh(plan, operands)
+    wanted = primals.kernel.perturbed, primals.weights.perturbed
+    losses, gradients = _cross_entropy_pass(walk, score, operands, *wanted)
     return losses, (operands, gradients)
 
 
-def _loss_backward(plan: _Pass, saved: tuple[_Operands, _Operands], cotangents: Losses) -> tuple[Any]:
-    """A result that nothing differentiates has a symbolic zero for its cotangent, and costs nothing."""
-
-    def times(gradients: _Operands | None, cotangent: Array) -> _Operands:
-        return jax.tree.map(lambda x: (x * cotangent).astype(x.dtype), gradients)
-
+def _cross_entropy_backward(walk: Walk, score: _CrossEntropy, saved: Any, cotangents: Losses) -> tuple[Any]:
     operands, gradients = saved
     d_loss, d_z_loss = cotangents
-    total = times(gradients, jnp.zeros(()) if isinstance(d_loss, SymbolicZero) else d_loss)
-    if plan.z_multiplier and not isinstance(d_z_loss, SymbolicZero):
-        z_plan = replace(plan, gradients=True, weight_gradients=gradients.weights is not None, of_z_loss=True)
-        _, z_gradients = _on_mesh(z_plan, operands)
-        total = jax.tree.map(jnp.add, total, times(z_gradients, d_z_loss))
+    total = _times(gradients, d_loss)
+    if score.z_multiplier and not isinstance(d_z_loss, SymbolicZero):
+        wanted = gradients.kernel is not None, gradients.weights is not None
+        _, z_gradients = _cross_entropy_pass(walk, replace(score, of_z_loss=True), operands, *wanted)
+        total = jax.tree.map(jnp.add, total, _times(z_gradients, d_z_loss))
     return (total,)
 
 
-_loss.defvjp(_loss_forward, _loss_backward, symbolic_zeros=True)
+_cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward, symbolic_zeros=True)
 
 
-def _on_mesh(plan: _Pass, operands: _Operands) -> tuple[Losses, _Operands | None]:
-    mesh = plan.run.mesh
-    batch, length, width = operands.hidden.shape
-    vocab = operands.kernel.shape[1]
-    by_token = split_of(mesh, "batch", batch) + split_of(mesh, "length", length)
-    by_vocab = split_of(mesh, "vocab", vocab)
-    by_width = tuple(axis for axis in split_of(mesh, "embed", width) if axis in by_token)
-    # With few tokens the head is not gathered. The devices along these axes pool their tokens instead,
-    # and each takes a part of the vocabulary.
-    pooled: tuple[str, ...] = ()
-    has_few_tokens = tokens_should_move(mesh, (batch, length), vocab, by_width)
-    if has_few_tokens and vocab % shard_count(mesh, by_vocab + by_width) == 0:
-        pooled = by_width
-
-    def on_device(local: _Operands) -> tuple[Losses, _Operands | None]:
-        if pooled:
-            local = _pool_tokens(local, pooled)
-        losses, gradients = _in_chunks(plan, by_vocab + pooled, local)
-        losses = lax.psum(losses, tuple(axis for axis in by_token if axis not in pooled))
-        if gradients is None:
-            return losses, None
-        if pooled:
-            gradients = _return_tokens(gradients, pooled)
-        d_hidden, d_kernel, _, d_weights = gradients
-        if by_width and not pooled:
-            d_kernel = lax.psum_scatter(d_kernel, by_width, tiled=True)
-        d_kernel = lax.psum(d_kernel, tuple(axis for axis in by_token if axis not in by_width))
-        d_hidden = lax.psum(d_hidden.astype(operands.hidden.dtype), by_vocab)
-        if by_width:  # or XLA scatters it last, and holds all of it through the layers' backward pass
-            d_hidden, d_kernel = lax.optimization_barrier((d_hidden, d_kernel))
-        return losses, _Operands(d_hidden, d_kernel.astype(operands.kernel.dtype), None, d_weights)
-
-    narrowed = operands._replace(kernel=operands.kernel.astype(operands.hidden.dtype))
-    if mesh.size == 1:
-        return on_device(narrowed)
-    # Left to itself, XLA would gather the wide kernel and then narrow it.
-    narrowed = narrowed._replace(kernel=constrain(mesh, narrowed.kernel, "embed", "vocab"))
-    tokens = partition(mesh, (batch, length), ("batch", "length"))
-    inputs = _Operands(tokens, PartitionSpec(pooled or None, by_vocab or None), tokens, tokens)
-    gradients = _Operands(tokens, PartitionSpec(by_width or None, by_vocab or None), None, tokens)
-    outputs = PartitionSpec(), gradients if plan.gradients else None
-    on_mesh = jax.shard_map(on_device, mesh=mesh, in_specs=(inputs,), out_specs=outputs, check_vma=False)
-    return on_mesh(narrowed)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _first_sum(walk: Walk, score: _Divergence, operands: Operands) -> tuple[Array, ...]:
+    """The scores' sums, of which the first has the gradient."""
+    return walk_head(walk, score, operands).sums
 
 
-def _pool_tokens(local: _Operands, axes: tuple[str, ...]) -> _Operands:
-    """Gathers the tokens, and trades a part of the kernel's width for a part of its vocabulary."""
-    hidden, targets, weights = lax.all_gather((local.hidden, local.targets, local.weights), axes, tiled=True)
-    kernel = lax.all_to_all(local.kernel, axes, split_axis=1, concat_axis=0, tiled=True)
-    return _Operands(hidden, kernel, targets, weights)
+def _first_sum_forward(walk: Walk, score: _Divergence, primals: Operands) -> tuple[Any, Operands]:
+    results = walk_head(_with_gradients(walk, primals), score, custom_vjp_primal_tree_values(primals))
+    return results.sums, _gradients(results)
 
 
-def _return_tokens(gradients: _Operands, axes: tuple[str, ...]) -> _Operands:
-    """The backward pass of `_pool_tokens`."""
-    d_hidden = lax.psum_scatter(gradients.hidden, axes, tiled=True)
-    d_kernel = lax.all_to_all(gradients.kernel, axes, split_axis=0, concat_axis=1, tiled=True)
-    d_weights = gradients.weights
-    if d_weights is not None:  # These are whole on every device, and not partial sums.
-        rows = len(d_hidden)
-        d_weights = lax.dynamic_slice_in_dim(d_weights, lax.axis_index(axes) * rows, rows)
-    return _Operands(d_hidden, d_kernel, None, d_weights)
+def _first_sum_backward(walk: Walk, score: _Divergence, gradients: Operands, cotangents: Any) -> tuple[Any]:
+    return (_times(gradients, cotangents[0]),)
 
 
-def _in_chunks(plan: _Pass, by_vocab: tuple[str, ...], local: _Operands) -> tuple[Losses, _Operands | None]:
-    """On one device, which holds some of the tokens and some of the vocabulary."""
-    kernel = local.kernel
-    vocab = kernel.shape[1]
-    count = local.targets.size
-    size = plan.run.kernels.head_chunk(count, vocab)
-    first_id = lax.axis_index(by_vocab) * vocab if by_vocab else 0
+_first_sum.defvjp(_first_sum_forward, _first_sum_backward, symbolic_zeros=True)
 
-    def dot(lhs: Array, lhs_axis: int, rhs: Array, rhs_axis: int) -> Array:
-        return plan.run.kernels.product(lhs, rhs, (((lhs_axis,), (rhs_axis,)), ((), ())))
 
-    def to_chunks(x: Array) -> Array:
-        x = x.reshape(count, -1)
-        return jnp.pad(x, ((0, -count % size), (0, 0))).reshape(-1, size, x.shape[1])
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _log_probs(walk: Walk, score: _LogProbs, operands: Operands) -> ByToken:
+    return walk_head(walk, score, operands).by_token[0]
 
-    def from_chunks(x: Array, like: Array) -> Array:
-        return x.reshape(-1, x.shape[2])[:count].reshape(like.shape)
 
-    def one_chunk(d_kernel: Array | None, chunk: tuple[Array, ...]) -> tuple[Array | None, Any]:
-        x, targets, weights = chunk
-        targets = targets - first_id
-        logits = cap(dot(x, 1, kernel, 0), plan.logit_cap)
-        row_max = lax.pmax(logits.max(1, keepdims=True), by_vocab)
-        exponentials = jnp.exp(logits - row_max)
-        row_sum = lax.psum(exponentials.sum(1, keepdims=True), by_vocab)
-        log_sum = row_max + jnp.log(row_sum)
-        picked = jnp.take_along_axis(logits, jnp.clip(targets, 0, vocab - 1), axis=1)
-        picked = lax.psum(jnp.where((targets >= 0) & (targets < vocab), picked, 0), by_vocab)
-        z_loss = plan.z_multiplier * jnp.sum(weights * log_sum**2)
-        losses = jnp.sum(weights * (log_sum - picked)) + z_loss, z_loss
-        if d_kernel is None:
-            return None, (losses, None, None)
+def _log_probs_forward(walk: Walk, score: _LogProbs, primals: Operands) -> tuple[ByToken, Any]:
+    """A token's hidden values move only its own result, so their gradient can be made now and scaled later.
 
-        z_slope = 2 * plan.z_multiplier * log_sum
-        if plan.of_z_loss:
-            d_logits = exponentials * (weights * z_slope / row_sum)
-        else:
-            d_logits = exponentials * (weights * (1 + z_slope) / row_sum)
-            d_logits -= jnp.where(jnp.arange(vocab) == targets, weights, 0)
-        if plan.logit_cap:
-            d_logits *= 1 - (logits / plan.logit_cap) ** 2
-        d_logits = d_logits.astype(x.dtype)
-        d_weights = None
-        if plan.weight_gradients:  # each token's own loss
-            d_weights = plan.z_multiplier * log_sum**2
-            if not plan.of_z_loss:
-                d_weights += log_sum - picked
-        return d_kernel + dot(x, 0, d_logits, 0), (losses, dot(d_logits, 1, kernel, 1), d_weights)
+    The kernel's is a sum over the tokens, so for that the backward pass makes the logits again.
+    """
+    operands = custom_vjp_primal_tree_values(primals)
+    if primals.kernel.perturbed:
+        return _log_probs(walk, score, operands), (operands, None)
+    results = walk_head(_with_gradients(walk, primals), score, operands)
+    return results.by_token[0], (None, _gradients(results))
 
-    d_kernel = jnp.zeros(kernel.shape) if plan.gradients else None
-    chunks = to_chunks(local.hidden), to_chunks(local.targets), to_chunks(local.weights)
-    d_kernel, ((loss, z_loss), d_hidden, d_weights) = lax.scan(one_chunk, d_kernel, chunks)
-    losses = loss.sum(), z_loss.sum()
-    if not plan.gradients:
-        return losses, None
-    if d_weights is not None:
-        d_weights = from_chunks(d_weights, local.weights).astype(local.weights.dtype)
-    return losses, _Operands(from_chunks(d_hidden, local.hidden), d_kernel, None, d_weights)
+
+def _log_probs_backward(walk: Walk, score: _LogProbs, saved: Any, cotangent: ByToken) -> tuple[Any]:
+    operands, gradients = saved
+    if gradients is not None:
+        return (_times(gradients, cotangent[..., None]),)
+    walk = replace(walk, hidden_gradient=True, kernel_gradient=True)
+    return (_gradients(walk_head(walk, score, operands._replace(weights=cotangent))),)
+
+
+_log_probs.defvjp(_log_probs_forward, _log_probs_backward, symbolic_zeros=True)

@@ -9,11 +9,10 @@ from jax import Array, lax
 
 from maxtrain.api import Batch, Config, Objective, Sums
 from maxtrain.data.formats import TextFormat
-from maxtrain.errors import ConfigError
 from maxtrain.layers.execution import Tokens
-from maxtrain.layers.moe import moe_stats
 from maxtrain.models.language import Transformer
 from maxtrain.objectives.heads import cross_entropy
+from maxtrain.objectives.language import balance_loss, check_language_model, routing_metrics
 
 _OWN_SUMS = ("lm_loss", "z_loss", "moe_lb_loss", "layers")
 
@@ -36,11 +35,7 @@ class NextToken(Objective):
 
     def hidden(self, model: Transformer, batch: Batch, key: Array | None) -> tuple[Array, Sums]:
         """Runs the model up to its output head. Also returns what its layers add up, by layer name."""
-        if not isinstance(model, Transformer):
-            raise ConfigError(
-                f"objective={self.name} needs a language model, built from a ModelSpec, and this one is a "
-                f"{type(model).__name__}. Give it an objective of its own."
-            )
+        check_language_model(model, self.name)
         segment_ids = batch["segment_ids"]
         # Unpacked rows need no document mask: padding comes last, where no real token sees it.
         documents = segment_ids if self.format.packed else None
@@ -62,22 +57,17 @@ class NextToken(Objective):
     ) -> tuple[Array, Sums]:
         """The rest of `loss`, for a subclass whose own term needs `hidden` too."""
         shares = self.target_weights(batch) / count
-        with_z_loss, z_loss = cross_entropy(model, hidden, batch["targets"], shares, self.z_loss_multiplier)
+        with_z_loss, z_loss = cross_entropy(
+            model, hidden, batch["targets"], shares, self.z_loss_multiplier, sparse="loss_weights" in batch
+        )
         z_loss = lax.stop_gradient(z_loss)  # `with_z_loss` has its gradient, so it needs no pass of its own
         lm_loss = with_z_loss - z_loss
-        balance_loss = jnp.zeros(())
-        if self.load_balance_loss_weight and (experts := moe_stats(layers)):
-            balance_loss = self.load_balance_loss_weight * experts.balance.mean() / count
-        sums = {"lm_loss": lm_loss, "z_loss": z_loss, "moe_lb_loss": balance_loss, "layers": layers}
-        return lm_loss + z_loss + balance_loss, sums
+        balance = balance_loss(layers, self.load_balance_loss_weight, count)
+        sums = {"lm_loss": lm_loss, "z_loss": z_loss, "moe_lb_loss": balance, "layers": layers}
+        return lm_loss + z_loss + balance, sums
 
     def metrics(self, sums: Sums) -> dict[str, Array]:
-        metrics = {name: value for name, value in sums.items() if name != "layers"}
-        if experts := moe_stats(sums.get("layers", {})):
-            mean_load = jnp.maximum(experts.load.mean(1, keepdims=True), 1e-9)
-            metrics["moe_max_load"] = jnp.max(experts.load / mean_load)
-            metrics["moe_dropped_fraction"] = experts.dropped.sum() / jnp.maximum(experts.load.sum(), 1)
-        return metrics
+        return routing_metrics(sums)
 
     def evaluation(self, loss: float, means: Sums) -> dict[str, float]:
         """The z-loss and the balance loss only steady training, so they are left out."""

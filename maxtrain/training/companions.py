@@ -5,30 +5,51 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from jax.sharding import Mesh
-
-from maxtrain.api import Config, Weights
+from maxtrain.api import Config, WeightInfo, Weights
 from maxtrain.checkpoints.device_checksums import checksums_of
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
+from maxtrain.config import values
 from maxtrain.config.building import blueprint_for
 from maxtrain.errors import ConfigError
+from maxtrain.models.blueprint import Blueprint
+from maxtrain.training.state import split_weights
+
+_FILLED_IN_AT_START = {"rules_version": 0, "mu_dtype": ""}
 
 
 class Companions:
-    """They are never saved. Each start reads them from their sources, and a resume checks them."""
+    """They are never saved. Each start reads them from their sources, and a resume checks them.
 
-    def __init__(self, configs: Mapping[str, Config], mesh: Mesh):
+    One with the run's own config is the starting model. It runs exactly as the model does, and holds only
+    what training changes: the frozen weights are the model's.
+    """
+
+    def __init__(
+        self, configs: Mapping[str, Config], config: Config, model: Blueprint, info: Mapping[str, WeightInfo]
+    ):
         if "model" in configs:
             raise ConfigError('"model" is the one in training. Give the companion another name.')
-        self._sources = {name: weight_source(WeightSettings.of(config)) for name, config in configs.items()}
-        self._blueprints = {name: blueprint_for(config, mesh) for name, config in configs.items()}
-        self.shapes = {name: blueprint.shapes for name, blueprint in self._blueprints.items()}
+        self._sources = {name: weight_source(WeightSettings.of(one)) for name, one in configs.items()}
+        self._starting = {name for name, one in configs.items() if _is_same(one, config)}
+        self._blueprints: dict[str, Blueprint] = {}
+        self.shapes: dict[str, Any] = {}
+        for name in configs:
+            if name in self._starting:
+                state = split_weights(model.shapes, info)
+                self._blueprints[name] = model
+                self.shapes[name] = state.trained | state.buffers
+            else:
+                self._blueprints[name] = blueprint_for(configs[name], model.run.mesh)
+                self.shapes[name] = self._blueprints[name].shapes
 
     def describe(self) -> str:
         return "; ".join(f"{name}, {source.describe()}" for name, source in self._sources.items())
 
     def load(self) -> dict[str, Weights]:
-        return {name: self._sources[name].read(blueprint) for name, blueprint in self._blueprints.items()}
+        return {
+            name: source.read(self._blueprints[name], self.shapes[name])
+            for name, source in self._sources.items()
+        }
 
     def identify(self, weights: Mapping[str, Weights]) -> dict[str, str]:
         """For each, a text that changes with its weights, and not with their folder or the mesh."""
@@ -37,8 +58,19 @@ class Companions:
             for name, source in self._sources.items()
         }
 
-    def bind(self, weights: Mapping[str, Weights]) -> dict[str, Any]:
-        return {name: blueprint.bind(weights[name]) for name, blueprint in self._blueprints.items()}
+    def bind(self, weights: Mapping[str, Weights], model: Blueprint, own: Weights) -> dict[str, Any]:
+        """`model` and `own` are the blueprint and the weights with which the caller runs the model itself."""
+        models = {}
+        for name, blueprint in self._blueprints.items():
+            if name in self._starting:
+                models[name] = model.bind(own | weights[name])
+            else:
+                models[name] = blueprint.bind(weights[name])
+        return models
+
+
+def _is_same(one: Config, other: Config) -> bool:
+    return values.flattened(one) | _FILLED_IN_AT_START == values.flattened(other) | _FILLED_IN_AT_START
 
 
 def _checksum(weights: Weights) -> int:

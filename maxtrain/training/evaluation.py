@@ -20,7 +20,7 @@ from maxtrain.runtime.mesh import global_batch, sharding
 from maxtrain.training.batches import BatchLayout, microbatch_of
 from maxtrain.training.companions import Companions
 from maxtrain.training.feeds import unless_padding
-from maxtrain.training.prefetch import Prefetcher
+from maxtrain.training.prefetch import Prefetcher, Ready
 
 
 class CutShort(Exception):
@@ -39,8 +39,8 @@ class Evaluator:
             fields = batch_fields(config, objective.format, evaluation=True)
         fields["documents"] = Field(())  # how many begin in each row
         self.batch = BatchLayout(mesh, fields, global_batch(mesh, config[key], key))
-        self._prefetcher = Prefetcher(self.batch, objective.count)
-        self._sums = jax.jit(self._sums_of_batch, out_shardings=sharding(mesh, ()))
+        self._prefetcher = Prefetcher(self.batch, objective, self.blueprint.run)
+        self._sums = jax.jit(self._sums_of_batch, static_argnums=3, out_shardings=sharding(mesh, ()))
 
     def check_data(self, tokenizer: Tokenizer | None) -> None:
         """Reads one batch, so that a mistake shows now and not at the first evaluation."""
@@ -59,8 +59,8 @@ class Evaluator:
         batches = self._batches(tokenizer, limit, wants_stop)
         totals: Any = None
         running: Any = None
-        for batch in tqdm(batches, "evaluating", limit, leave=False, unit="batch", disable=is_hidden):
-            previous, running = running, self._sums(weights, companions, batch)
+        for ready in tqdm(batches, "evaluating", limit, leave=False, unit="batch", disable=is_hidden):
+            previous, running = running, self._sums(weights, companions, ready.batch, ready.room)
             totals = _add(totals, previous)  # while this batch runs
         totals = _add(totals, running)
         if not totals or not totals["count"]:
@@ -71,7 +71,7 @@ class Evaluator:
 
     def _batches(
         self, tokenizer: Tokenizer | None, limit: int | None, wants_stop: Callable[[], bool] = lambda: False
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Ready]:
         local = evaluation_batches(
             self._config,
             tokenizer,
@@ -85,17 +85,20 @@ class Evaluator:
             if ready and ready.stop:
                 raise CutShort
             if ready:
-                yield ready.batch
+                yield ready
             if not ready or number == limit:
                 return
 
     def _sums_of_batch(
-        self, weights: Weights, companions: dict[str, Weights], batch: Batch
+        self, weights: Weights, companions: dict[str, Weights], batch: Batch, room: int
     ) -> dict[str, Any]:
         rows = microbatch_of(batch, 0)
         documents = rows.pop("documents").sum()
-        models = {"model": self.blueprint.bind(weights), **self._companions.bind(companions)}
-        loss, sums = self._objective.loss(models, rows, None, jnp.ones((), jnp.int32))
+        models = {
+            "model": self.blueprint.bind(weights),
+            **self._companions.bind(companions, self.blueprint, weights),
+        }
+        loss, sums = self._objective.with_room(room).loss(models, rows, None, jnp.ones((), jnp.int32))
         return {"loss": loss, "sums": sums, "count": self._objective.count(rows), "documents": documents}
 
     def _empty(self) -> DataError:

@@ -5,7 +5,7 @@ from typing import Any
 from maxtrain.api import Config
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config import tokenizer_choice
-from maxtrain.config.building import mesh_for, model_name_of
+from maxtrain.config.building import blueprint_for, mesh_for, model_name_of
 from maxtrain.data.loader import describe_data
 from maxtrain.models.summary import describe_model, format_summary
 from maxtrain.runtime import process
@@ -20,10 +20,10 @@ from maxtrain.training.summary import activation_bytes, weight_needs
 def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     agreement.check_keys(config, saves=False)
     mesh = mesh_for(config)
+    blueprint = blueprint_for(config, mesh)
     objective = objective_for(config, own_objective)
-    companions = Companions(objective.companions, mesh)
+    companions = Companions(objective.companions, config, blueprint, blueprint.info)
     evaluator = Evaluator(config, mesh, objective, companions)
-    blueprint = evaluator.blueprint
     source = weight_source(WeightSettings.of(config))
     budget = MemoryBudget.of(config)
     needs = weight_needs(blueprint, companions)

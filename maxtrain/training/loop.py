@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from maxtrain.api import Batch, TrainState
+from maxtrain.api import TrainState
 from maxtrain.errors import DataError
 from maxtrain.training.callbacks.chain import CallbackChain
 from maxtrain.training.prefetch import Prefetcher, Ready
@@ -39,7 +39,7 @@ class _Dispatched:
 
 @dataclass
 class Loop:
-    dispatch: Callable[[TrainState, Batch, int], tuple[TrainState, Metrics]]  # it donates the state
+    dispatch: Callable[[TrainState, Ready, int], tuple[TrainState, Metrics]]  # it donates the state
     to_row: Callable[[int, dict[str, float], float], Row]  # from the step, its metrics and its seconds
     batches: Prefetcher
     callbacks: CallbackChain
@@ -77,7 +77,7 @@ class Loop:
     def _take_step(self, step: int, ready: Ready, steps_left: int) -> None:
         previous = self._latest
         self.callbacks.before_step(step)
-        self.state, metrics = self.dispatch(self.state, ready.batch, step)
+        self.state, metrics = self.dispatch(self.state, ready, step)
         self._latest = _Dispatched(step, metrics, ready.position)
         is_previous_timed = not previous or previous.row or previous.finished_at
         if is_previous_timed and metrics["loss"].is_ready():  # type: ignore[attr-defined]

@@ -10,12 +10,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxtrain.api import Batch
+from maxtrain.api import Batch, Objective
 from maxtrain.errors import DataError
+from maxtrain.layers.execution import Execution
 from maxtrain.runtime import process
 from maxtrain.runtime.mesh import sharding
 from maxtrain.training.batches import BatchLayout
@@ -27,26 +29,29 @@ Read = Callable[[], tuple[Mapping[str, np.ndarray] | None, Any]]
 class Ready(NamedTuple):
     batch: Batch
     counted: float  # what the objective counts in it
+    room: int  # that the objective needs for it
     position: Any  # of the feed, just after it
     stop: bool  # whether any process asked to stop before it
 
 
 class _Upcoming(NamedTuple):
     batch: Batch
-    survey: tuple[Array, Array]
+    survey: tuple[Array, Array, Array]
     position: Any
     failure: Exception | None
 
 
 class Prefetcher:
-    def __init__(self, layout: BatchLayout, count: Callable[[Batch], Array]):
+    def __init__(self, layout: BatchLayout, objective: Objective, run: Execution):
         self._read: Read = lambda: (None, None)
         self._layout = layout
         self._upcoming: collections.deque[_Upcoming] = collections.deque()
         self._per_device = NamedSharding(layout.mesh, PartitionSpec(layout.mesh.axis_names))
 
-        def survey(batch: Batch, flags: Array) -> tuple[Array, Array]:
-            return jax.vmap(count, in_axes=1)(batch).sum(), flags.any(axis=0)
+        def survey(batch: Batch, flags: Array) -> tuple[Array, Array, Array]:
+            counts = jax.vmap(objective.count, in_axes=1)(batch)
+            rooms = jax.vmap(lambda microbatch: objective.room(microbatch, run), in_axes=1)(batch)
+            return counts.sum(), jnp.max(rooms), flags.any(axis=0)
 
         self._survey = jax.jit(survey, out_shardings=sharding(layout.mesh, ()))
 
@@ -62,7 +67,7 @@ class Prefetcher:
 
     def has_ended(self) -> bool:
         """Whether the next batch, which must have been fetched, is past the end of every process's data."""
-        _, (any_has_data, any_failed, _) = jax.device_get(self._upcoming[0].survey)
+        _, _, (any_has_data, any_failed, _) = jax.device_get(self._upcoming[0].survey)
         return not (any_has_data or any_failed)
 
     def take(self, *, read_ahead: bool, stop: bool = False) -> Ready | None:
@@ -72,7 +77,7 @@ class Prefetcher:
         """
         self.fetch(2 if read_ahead else 1, stop)
         upcoming = self._upcoming.popleft()
-        count, (any_has_data, any_failed, any_stops) = jax.device_get(upcoming.survey)
+        count, room, (any_has_data, any_failed, any_stops) = jax.device_get(upcoming.survey)
         if any_failed:
             messages = process.gather(str(upcoming.failure or ""))
             raise upcoming.failure or DataError(
@@ -82,7 +87,7 @@ class Prefetcher:
             return None
         # On CPU, a step whose input is still on its way would move to a thread that has its own heap.
         batch = jax.block_until_ready(upcoming.batch)
-        return Ready(batch, count.item(), upcoming.position, bool(any_stops))
+        return Ready(batch, count.item(), room.item(), upcoming.position, bool(any_stops))
 
     def _fetch_one(self, stop: bool) -> _Upcoming:
         rows, position, failure = None, None, None

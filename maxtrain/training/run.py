@@ -6,14 +6,12 @@ import itertools
 import json
 import math
 import signal
-import time
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
-from maxtrain.api import Batch, Config, TrainState, Weights
+from maxtrain.api import Config, TrainState, Weights
 from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.config import tokenizer_choice, values
 from maxtrain.config.saving import to_dict, to_yaml
@@ -37,7 +35,8 @@ from maxtrain.training.callbacks.signals import StopOnSignal
 from maxtrain.training.evaluation import Evaluator
 from maxtrain.training.feeds import LoaderFeed, OwnFeed, Position, RunFeed
 from maxtrain.training.loop import Ending, Loop
-from maxtrain.training.prefetch import Prefetcher
+from maxtrain.training.prefetch import Prefetcher, Ready
+from maxtrain.training.programs import Programs
 from maxtrain.training.rows import RowMaker
 from maxtrain.training.run_length import check_past_warmup, fitted_to_data
 from maxtrain.training.schedule import Schedule
@@ -76,7 +75,7 @@ class Run:
                 self.config = fitted_to_data(self.config, lambda: self._end_of_data(feed))
             self._about["config"] = to_dict(self.config)
             changes = self._announce_changes()
-            compiled, figures = self._compile()
+            programs, figures = self._compile()
             companions = self.step.companions.load()
             identities = self.step.companions.identify(companions)
             self.start.check_companions(identities)
@@ -87,7 +86,7 @@ class Run:
 
             signals = self._closing(StopOnSignal())
             callbacks = CallbackChain([signals, *self._callbacks(feed, evaluator, companions, signals)])
-            loop = self._loop(compiled, companions, feed, callbacks, state)
+            loop = self._loop(programs, companions, feed, callbacks, state)
             del state  # the loop donates it
             is_cpu = self.step.blueprint.run.chip.platform == "cpu"
             with allocator.reusing_memory(figures["temp_bytes"] if is_cpu else 0):
@@ -144,21 +143,21 @@ class Run:
             return OwnFeed(self.own.feed, format, self.step.batch, position)
         return LoaderFeed(self.config, format, self._tokenizer, self.step.batch, position)
 
-    def _compile(self) -> tuple[jax.stages.Compiled, dict[str, Any]]:
+    def _compile(self) -> tuple[Programs, dict[str, Any]]:
         """Also checks the memory again, by the compiler's own figure."""
-        began = time.perf_counter()
-        compiled = self.step.lower().compile()
-        seconds = time.perf_counter() - began
-        process.say(f"compiled in {seconds:.2f} s")
-
+        programs = Programs(self.step)
         mesh = self.step.batch.mesh
-        temp_bytes = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+        temp_bytes = getattr(programs.whole.memory_analysis(), "temp_size_in_bytes", 0)
         held_bytes = bytes_per_device([self.step.state_shapes, self.step.companions.shapes])
         needs = {"weights and optimizer": held_bytes, "gradients and activations": temp_bytes}
         MemoryBudget.of(self.config).check(mesh, needs)
         device = mesh.devices.flat[0]
         devices = {"platform": device.platform, "kind": device.device_kind, "count": mesh.size}
-        return compiled, {"compile_seconds": seconds, "temp_bytes": temp_bytes, "devices": devices}
+        return programs, {
+            "compile_seconds": programs.compile_seconds,
+            "temp_bytes": temp_bytes,
+            "devices": devices,
+        }
 
     def _describe_in_folder(self, changes: resuming.Changes) -> None:
         if process.is_leader():
@@ -211,7 +210,7 @@ class Run:
 
     def _loop(
         self,
-        compiled: jax.stages.Compiled,
+        programs: Programs,
         companions: dict[str, Weights],
         feed: RunFeed,
         callbacks: CallbackChain,
@@ -219,8 +218,9 @@ class Run:
     ) -> Loop:
         schedule = Schedule.of(self.config)
 
-        def dispatch(state: TrainState, batch: Batch, step: int) -> tuple[TrainState, Metrics]:
-            return compiled(state, companions, batch, np.int32(step), np.float32(schedule(step)))
+        def dispatch(state: TrainState, ready: Ready, step: int) -> tuple[TrainState, Metrics]:
+            compiled = programs.with_room(ready.room)
+            return compiled(state, companions, ready.batch, np.int32(step), np.float32(schedule(step)))
 
         token_shape = self.step.objective.format.token_shape
         rows_per_device = self.step.batch.size / self.step.batch.mesh.size
@@ -231,7 +231,7 @@ class Run:
             tflops_per_device=flops_per_row * rows_per_device / 1e12,
             schedule=schedule if self.step.optimizer.rule.follows_schedule else None,
         )
-        batches = Prefetcher(self.step.batch, self.step.objective.count)
+        batches = Prefetcher(self.step.batch, self.step.objective, self.step.blueprint.run)
         batches.start(feed.read)
         return Loop(dispatch, to_row, batches, callbacks, state, read_ahead=feed.read_ahead)
 

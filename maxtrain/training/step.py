@@ -87,9 +87,8 @@ class TrainStep:
         def loss_of(trained: Weights, microbatch: Batch, key: Array, divisor: Array) -> tuple[Array, Sums]:
             weights = self.blueprint.as_operands(state.weights | trained)
             model = self.blueprint.bind(weights)
-            results = self.objective.loss(
-                {"model": model, **self.companions.bind(companions)}, microbatch, key, divisor
-            )
+            models = {"model": model, **self.companions.bind(companions, self.blueprint, weights)}
+            results = self.objective.at_step(step).loss(models, microbatch, key, divisor)
             _check_unchanged(weights, weights_of(model))
             return results
 

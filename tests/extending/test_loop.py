@@ -36,10 +36,10 @@ def events(monkeypatch):
         return to_devices(layout, rows)
 
     def run_noting(loop, steps):
-        def dispatch(state, batch, step, real=loop.dispatch):
-            assert all(isinstance(x, jax.Array) for x in batch.values())
+        def dispatch(state, ready, step, real=loop.dispatch):
+            assert all(isinstance(x, jax.Array) for x in ready.batch.values())
             noted.append(f"dispatch {step}")
-            results = real(state, batch, step)
+            results = real(state, ready, step)
             steps_of.update({id(x): (step, x) for x in jax.tree.leaves(results)})
             return results
 
