@@ -131,6 +131,13 @@ use_sft: false  # Train on conversations, through a chat template, and not on pl
 
 ## Adapters
 lora.enable_lora: false  # Freeze the model, and train a low-rank adapter beside its matrices.
+lora.lora_rank: 0  # [>= 0, <= 65536] The adapter's rank; 0 is that of a restored adapter, or else 8.
+lora.lora_alpha: 0.0  # [>= 0] The update is multiplied by this over the rank; 0 is that of a restored adapter, or else the rank.
+lora.lora_module_path: ""  # A regular expression for the modules to adapt, by our names or MaxText's. Every attention, MLP and expert matrix if unset.
+lora.lora_weight_qtype: ""  # ["" | nf4 | int8 | fp8] QLoRA: keep the frozen attention, MLP and expert matrices in this type.
+lora.lora_tile_size: 0  # [>= 0] QLoRA: the inputs that share one scale; 0 is 64 in nf4, and all of them in 8 bits.
+lora.lora_restore_path: ""  # A LoRA run or a PEFT folder. Supplies the adapter with its rank, alpha and modules, and turns LoRA on.
+export_adapter: false  # Have `export_hf` write the adapter alone, as a PEFT folder, and not the merged model.
 
 ## Preferences
 use_dpo: false  # The same as `objective=dpo`.

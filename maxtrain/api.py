@@ -43,7 +43,9 @@ Weights: TypeAlias = "dict[str, Array]"
 Batch: TypeAlias = "dict[str, Array]"
 # A tree of arrays that the microbatches of a step add up.
 Sums: TypeAlias = dict[str, Any]
-Role: TypeAlias = Literal["matrix", "router", "embedding", "head", "vector", "buffer", "other"]
+Role: TypeAlias = Literal[
+    "matrix", "router", "embedding", "head", "vector", "adapter", "packed", "buffer", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -215,7 +217,7 @@ class TrainState(NamedTuple):
     """Everything that a step reads and writes, as flat named arrays."""
 
     trained: Weights
-    frozen: Weights  # left out by `trainable_parameters_mask`
+    frozen: Weights  # an adapter's base, and what `trainable_parameters_mask` leaves out
     buffers: Weights
     optimizer: dict[str, Array]
 

@@ -3,6 +3,7 @@
 python -m maxtrain.export_hf CONFIG [key=value ...]
 python -m maxtrain.export_hf base.yml load_parameters_path=RUN export_dir=my_model
 python -m maxtrain.export_hf base.yml load_parameters_path=RUN export_dir=my_model weight_dtype=bfloat16
+python -m maxtrain.export_hf base.yml load_parameters_path=LORA_RUN export_dir=my_adapter export_adapter=true
 """
 
 from typing import Any

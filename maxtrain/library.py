@@ -34,6 +34,7 @@ def save_model(model: nnx.Module | Weights, config: Config, folder: str | os.Pat
     """Writes the model's weights, its config and its tokenizer, for `load_parameters_path` to take.
 
     `model` is what `load_model(config)` gave, or a callback's `state.weights`. All processes call this.
+    Of a model with an adapter it writes only what differs from the base, and where that base is.
     """
     cli.start(config)
     from maxtrain import model_files

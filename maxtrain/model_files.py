@@ -8,11 +8,20 @@ from etils import epath
 from flax import linen, nnx
 
 from maxtrain.api import Config, Weights
+from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.format import latest_checkpoint
 from maxtrain.checkpoints.huggingface.config import write_options
 from maxtrain.checkpoints.huggingface.export import check_destination, write_model
+from maxtrain.checkpoints.peft.export import check_adapter_destination, write_adapter
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import (
+    HuggingFace,
+    Saved,
+    WeightSettings,
+    WeightSource,
+    source_of_keys,
+    weight_source,
+)
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import blueprint_for, mesh_for
 from maxtrain.config.model_tokens import tokens_without_tokenizer
@@ -37,7 +46,7 @@ def load(config: Config) -> nnx.Module:
 
 def as_linen(config: Config) -> linen.Module:
     blueprint = blueprint_for(config, mesh_for(config))
-    return nnx.bridge.to_linen(blueprint.spec.build, blueprint.run, metadata_fn=None)
+    return nnx.bridge.to_linen(blueprint.build, metadata_fn=None)
 
 
 def save(model: Any, config: Config, folder: Any) -> None:
@@ -48,21 +57,36 @@ def save(model: Any, config: Config, folder: Any) -> None:
         raise ConfigError(no_checkpoints_in("The folder", folder))
     weights = dict(model) if isinstance(model, Mapping) else weights_of(model)
     # The stored config is all that says how to build the model again.
-    if problems := misfits(weights, blueprint_for(config, mesh_for(config)).shapes):
+    blueprint = blueprint_for(config, mesh_for(config))
+    if problems := misfits(weights, blueprint.shapes):
         raise ConfigError(f"This is not the model that the config describes: {problems}.")
     tokenizer = tokenizer_choice.for_saving(config)
-    save_without_run(absolute(folder), weights, to_dict(config), tokenizer.save if tokenizer else None)
+    source = weight_source(WeightSettings.of(config))
+    base = None
+    if blueprint.adapter and isinstance(source, Adapted):
+        base = source.record_of_base()
+        if str(absolute(folder)) == base["keys"]["load_parameters_path"]:
+            raise ConfigError(f"{folder} holds the adapter's own base. Name another folder.")
+        changed = source.reader(blueprint).changed_from_base(weights)
+        weights = {name: x for name, x in weights.items() if name in changed}
+    save_without_run(absolute(folder), weights, to_dict(config), tokenizer.save if tokenizer else None, base)
 
 
 def export(config: Config) -> dict[str, Any]:
     folder = absolute(config.export_dir)
-    if config.hf_model and folder.resolve() == absolute(config.hf_model).resolve():
-        raise ConfigError(f"export_dir={config.export_dir} is hf_model itself. Name another folder.")
+    source = weight_source(WeightSettings.of(config))
+    _check_is_not_the_source(config, source)
     _check_no_run_is_meant(config)
-    check_destination(folder)
+    if config.export_adapter:
+        _check_has_adapter(config, source)
+        check_adapter_destination(folder)
+    else:
+        check_destination(folder)
     form, options = hf_options(config)
     blueprint = blueprint_for(config, mesh_for(config))
-    process.say(f"weights: {weight_source(WeightSettings.of(config)).describe()}")
+    if not config.export_adapter:
+        blueprint = blueprint.base  # for which the source merges its adapter
+    process.say(f"weights: {source.describe()}")
     results = {"parameters": blueprint.parameters, "model_type": options["model_type"]}
     if config.dry_run:
         return results
@@ -70,8 +94,12 @@ def export(config: Config) -> dict[str, Any]:
     tokenizer = tokenizer_choice.for_saving(config)
     options |= {"dtype": config.weight_dtype, "torch_dtype": config.weight_dtype}
     token_ids, write_token_files = _token_files(config, tokenizer)
-    weights = _read(config, blueprint)
-    write_model(folder, form, options | token_ids, blueprint, weights, write_token_files)
+    if config.export_adapter:
+        assert isinstance(source, Adapted)
+        write_adapter(folder, form, blueprint, source, write_token_files)
+    else:
+        weights = _read(config, blueprint)
+        write_model(folder, form, options | token_ids, blueprint, weights, write_token_files)
     process.gather(None)  # No process goes on before the folder is whole.
     return results | {"export_dir": str(folder)}
 
@@ -109,9 +137,26 @@ def _read(config: Config, blueprint: Blueprint) -> Weights:
     return weight_source(WeightSettings.of(config)).read(blueprint)
 
 
+def _check_is_not_the_source(config: Config, source: WeightSource) -> None:
+    folder = absolute(config.export_dir).resolve()
+    if config.hf_model and folder == absolute(config.hf_model).resolve():
+        raise ConfigError(f"export_dir={config.export_dir} is hf_model itself. Name another folder.")
+    bases = source.places if isinstance(source, Adapted) else ()
+    if any(isinstance(base, HuggingFace) and folder == absolute(base.name).resolve() for base in bases):
+        raise ConfigError(f"export_dir={config.export_dir} is the adapter's own base. Name another folder.")
+
+
+def _check_has_adapter(config: Config, source: WeightSource) -> None:
+    if not (config.lora.enable_lora and isinstance(source, Adapted)):
+        raise ConfigError(
+            f"export_adapter=true, but the model has no adapter: its weights are {source.describe()}. "
+            "Name a LoRA run in load_parameters_path, and leave lora.enable_lora on."
+        )
+
+
 def _check_no_run_is_meant(config: Config) -> None:
     """A training command with only its name changed would export the weights from before training."""
-    if config.run_name and not isinstance(weight_source(WeightSettings.of(config)), Saved):
+    if config.run_name and not isinstance(source_of_keys(WeightSettings.of(config)), Saved):
         run = RunFolder(RunSettings.of(config))
         if latest_checkpoint(run.checkpoints):
             raise ConfigError(

@@ -17,15 +17,14 @@ from maxtrain.checkpoints import store
 from maxtrain.checkpoints.checksums import ArraySums, Checksums, Mismatch
 from maxtrain.checkpoints.damage import damaged
 from maxtrain.checkpoints.device_checksums import checksums_of
+from maxtrain.checkpoints.groups import in_groups
 from maxtrain.checkpoints.layout import ABOUT
 from maxtrain.checkpoints.store import Shapes
 from maxtrain.errors import CheckpointError, MaxtrainError, first_few
 from maxtrain.layers.layout import unstacked_names
 from maxtrain.runtime import process
-from maxtrain.runtime.memory import bytes_per_device
 
 Result = TypeVar("Result")
-_GROUP_BYTES = 2**28  # of arrays that wait on one device for their cast, unless one alone is larger
 
 
 def stored_shapes(folder: epath.Path) -> Shapes:
@@ -104,6 +103,25 @@ def restore_arrays(folder: epath.Path, expected: Shapes, wanted: Shapes | None =
     return jax.jit(restack, out_shardings=shardings)(_read_checked(folder, stored, to_read))
 
 
+def stream_arrays(folder: epath.Path, expected: Shapes, wanted: Shapes) -> Iterator[tuple[str, Array]]:
+    """As `restore_arrays`, for `wanted` that is not stacked. Few stored arrays are held at a time."""
+    stored = stored_shapes(folder)
+    places = _per_layer(stored)
+    if problems := misfits(places, _per_layer(expected)):
+        raise CheckpointError(f"{folder} does not fit this config: {problems}.")
+    to_read: Shapes = {}
+    for name, like in wanted.items():
+        array = places[name].array
+        to_read[array] = _placed_like(stored[array], like.update(dtype=stored[array].dtype))
+    for group in in_groups(to_read):
+        arrays = _read_checked(folder, stored, group)
+        for name, like in wanted.items():
+            array, layer, _ = places[name]
+            if array in group:
+                yield name, (arrays[array] if layer is None else arrays[array][layer]).astype(like.dtype)
+        del arrays
+
+
 def _read_checked(folder: epath.Path, stored: Shapes, wanted: Shapes) -> dict[str, Array]:
     """A checksum is of the stored bits, so an array that has one is cast only after it is checked."""
     saved = _saved_sums(folder)
@@ -114,26 +132,12 @@ def _read_checked(folder: epath.Path, stored: Shapes, wanted: Shapes) -> dict[st
     }
     ready = {name: x for name, x in wanted.items() if name not in to_cast}
     arrays = {}
-    for group in filter(None, [*_groups(to_cast), ready]):
+    for group in filter(None, [*in_groups(to_cast), ready]):
         read = reading(folder, functools.partial(store.read_arrays, folder, group))
         check_arrays(folder, read)
         for name in group:
             arrays[name] = jax.block_until_ready(read.pop(name).astype(wanted[name].dtype))
     return {name: arrays[name] for name in wanted}
-
-
-def _groups(shapes: Shapes) -> Iterator[Shapes]:
-    """The largest come first, while the devices have most room."""
-    sizes = {name: bytes_per_device(x) for name, x in shapes.items()}
-    group: Shapes = {}
-    used = 0
-    for name in sorted(shapes, key=lambda name: -sizes[name]):
-        if group and used + sizes[name] > _GROUP_BYTES:
-            yield group
-            group, used = {}, 0
-        group[name] = shapes[name]
-        used += sizes[name]
-    yield group
 
 
 def _saved_sums(folder: epath.Path) -> ArraySums:

@@ -14,7 +14,8 @@ from maxtrain.checkpoints.layout import ABOUT, TOKENIZER, WEIGHTS, finished_step
 from maxtrain.errors import CheckpointError
 from maxtrain.runtime.paths import absolute, can_hold_checkpoints, no_checkpoints_in
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+WHOLE_MODEL_VERSION = 1  # what is written unless a base is left out, so that earlier releases can read it
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Checkpoint:
     loss: float | None
     own_code: list[str]  # which of `objective` and `optimizer` were passed to `train`
     companions: dict[str, str]  # what identifies each model that the objective reads and does not train
+    # The keys that name the weights that the run began with, pinned. Empty if an earlier release wrote it.
+    origin: dict[str, Any]
+    # If `weights` holds an adapter without its base: the base's pinned `keys`, and its `fingerprint`.
+    base: dict[str, Any] | None
 
     @property
     def tokenizer(self) -> epath.Path | None:
@@ -53,6 +58,8 @@ def open_checkpoint(name: str, key: str = "load_parameters_path") -> Checkpoint:
     if checkpoint := latest_checkpoint(path / "checkpoints") or latest_checkpoint(path):
         return checkpoint
     hint = " It looks like a Hugging Face folder: use hf_model." if (path / "config.json").exists() else ""
+    if (path / "adapter_config.json").exists():
+        hint = " It looks like a PEFT folder: use lora.lora_restore_path."
     raise CheckpointError(f"{key}={name} holds no maxtrain checkpoint.{hint}")
 
 
@@ -70,6 +77,8 @@ def _read(path: epath.Path) -> Checkpoint:
             about["loss"],
             about.get("own_code", []),
             about.get("companions", {}),
+            about.get("origin", {}),
+            about.get("base"),
         )
     except Mismatch as mismatch:
         raise damaged(path, mismatch) from mismatch

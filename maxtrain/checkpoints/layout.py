@@ -1,10 +1,11 @@
 """Where a checkpoint keeps what.
 
 checkpoints/<step>/      the state after that step; Orbax renames the folder when it is whole
-    about/metadata       JSON: format_version, step, config, data_position, loss, and perhaps own_code
-                         and companions
+    about/metadata       JSON: format_version, step, config, data_position, loss, and perhaps own_code,
+                         companions, origin and base
     about/checksums      JSON, as `checksums.py` describes it; the first release wrote none
-    weights/             Orbax arrays, by the names of `layers/layout.py`
+    weights/             Orbax arrays, by the names of `layers/layout.py`; in format 2, all but those
+                         that are as in the base
     optimizer/           Orbax arrays, named as `training/optimizer.py` says; absent if there are none
     tokenizer/           the tokenizer's files; absent if the run had no text
 """

@@ -13,7 +13,7 @@ from jax import Array
 
 from maxtrain.checkpoints.checksums import ArraySums, Checksums
 from maxtrain.checkpoints.device_checksums import checksums_of
-from maxtrain.checkpoints.format import FORMAT_VERSION, open_checkpoint
+from maxtrain.checkpoints.format import FORMAT_VERSION, WHOLE_MODEL_VERSION, open_checkpoint
 from maxtrain.checkpoints.layout import ABOUT, OPTIMIZER, TOKENIZER, WEIGHTS
 from maxtrain.errors import CheckpointError, first_few
 from maxtrain.runtime import process
@@ -68,12 +68,18 @@ class Saver:
 
 
 def save_without_run(
-    folder: epath.Path, weights: dict[str, Array], config: dict[str, Any], tokenizer: WriteFiles | None
+    folder: epath.Path,
+    weights: dict[str, Array],
+    config: dict[str, Any],
+    tokenizer: WriteFiles | None,
+    base: dict[str, Any] | None = None,
 ) -> None:
     """Makes `folder` a checkpoint of weights alone. A model there is touched only once ours is whole."""
     _check_destination(folder)
     check_shared(folder, "Name a folder on a shared file system, or in gs://.")
     about = {"config": config, "data_position": None, "loss": None}
+    if base:
+        about["base"] = base
     staging = folder / f".partial-{process.gather(secrets.token_hex(4))[0]}"
     with _named_failures(folder, "Mend the cause, and save it again."):
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
@@ -104,7 +110,8 @@ def _check_destination(folder: epath.Path) -> None:
 
 
 def _items(contents: Contents) -> ocp.args.Composite:
-    about = json.dumps({"format_version": FORMAT_VERSION, "step": contents.step, **contents.about})
+    version = FORMAT_VERSION if "base" in contents.about else WHOLE_MODEL_VERSION
+    about = json.dumps({"format_version": version, "step": contents.step, **contents.about})
     sums = {WEIGHTS: _checksums(contents.weights), OPTIMIZER: _checksums(contents.optimizer)}
 
     def write_about(folder: epath.Path) -> None:

@@ -1,55 +1,115 @@
-"""Where a model's weights come from: a Hugging Face model, a checkpoint, or a seed.
+"""Where a model's weights come from: a Hugging Face model, a checkpoint or a seed, and perhaps an adapter.
 
 Choosing a source and asking for its keys needs no JAX. Each imports its reader only to read.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from absl import logging
 
+from maxtrain.checkpoints.adapted import Adapted
+from maxtrain.checkpoints.checksums import Checksums
 from maxtrain.checkpoints.format import Checkpoint, open_checkpoint
 from maxtrain.checkpoints.huggingface.config import open_model, overlooked_in
 from maxtrain.checkpoints.huggingface.files import ModelFiles
-from maxtrain.checkpoints.layout import WEIGHTS
-from maxtrain.errors import ConfigError, first_few
-from maxtrain.settings import Settings
+from maxtrain.checkpoints.huggingface.fingerprint import fingerprint_of
+from maxtrain.checkpoints.layout import ABOUT, WEIGHTS
+from maxtrain.checkpoints.peft.folder import PeftFolder, is_peft_folder
+from maxtrain.checkpoints.weight_settings import WeightSettings
+from maxtrain.errors import CheckpointError, ConfigError, first_few
+from maxtrain.runtime.paths import absolute
 
 if TYPE_CHECKING:
+    from jax import Array
+
     from maxtrain.api import Weights
     from maxtrain.checkpoints.store import Shapes
     from maxtrain.models.blueprint import Blueprint
 
 SOURCE_KEYS = ("hf_model", "load_parameters_path", "load_full_state_path")
+_RESTORE = "lora.lora_restore_path"
+_UNNAMED: dict[str, Any] = dict.fromkeys((*SOURCE_KEYS, "hf_revision"), "")
 
-
-@dataclass(frozen=True)
-class WeightSettings(Settings):
-    hf_model: str
-    hf_access_token: str = field(repr=False)
-    hf_revision: str
-    load_parameters_path: str
-    load_full_state_path: str
-    init_weights_seed: int
+# Beside being sources, these can be an adapter's base. For that each also has:
+#   pinned()        the keys that name these very weights, from any folder and at any later time
+#   fingerprint()   a text that changes with the weights, and not with their place
+#   stream(...)     as `read`, for a blueprint that is not scanned, holding few weights at a time
+WholeModel: TypeAlias = "Fresh | HuggingFace | Saved"
 
 
 class WeightSource(Protocol):
-    is_stored: ClassVar[bool]  # False if the weights are made up, and bring no keys
+    @property
+    def is_stored(self) -> bool:
+        """False if the weights are made up."""
 
     def describe(self) -> str:
         """The summary's line."""
-
-    def keys(self) -> dict[str, Any]:
-        """What the source knows of the config: at least its architecture and tokenizer."""
 
     def read(self, blueprint: Blueprint, wanted: Shapes | None = None) -> Weights:
         """The weights on the mesh. `wanted` is some of `blueprint.shapes`, in any types; None is all."""
 
 
 def weight_source(settings: WeightSettings) -> WeightSource:
+    model, stored = _named(settings)
+    if not (stored or settings.adapter.lora.enable_lora):
+        return model or Fresh(settings.init_weights_seed)
+    places: tuple[WholeModel, ...] = (model or Fresh(settings.init_weights_seed),)
+    if isinstance(stored, Saved) and not model:
+        places = recorded_places(stored.checkpoint, settings)
+    return Adapted(places, stored, settings.adapter, settings.init_weights_seed)
+
+
+def source_of_keys(settings: WeightSettings) -> WholeModel:
+    """What knows the architecture and the tokenizer, as its `keys`. A LoRA run does so for its base too."""
+    model, stored = _named(settings)
+    return stored if isinstance(stored, Saved) else model or Fresh(settings.init_weights_seed)
+
+
+def pinned_keys(settings: WeightSettings) -> dict[str, Any]:
+    """The keys that name the same weights as `settings`, from any folder and at any later time."""
+    model, stored = _named(settings)
+    keys = _UNNAMED | {"init_weights_seed": settings.init_weights_seed, _RESTORE: ""}
+    if stored:
+        keys[_RESTORE] = str(stored.checkpoint.path if isinstance(stored, Saved) else stored.path)
+    return keys | model.pinned() if model else keys
+
+
+def recorded_places(checkpoint: Checkpoint, settings: WeightSettings) -> tuple[WholeModel, ...]:
+    """Where an adapter's base was, and then where the name that its run was given leads from here."""
+    assert checkpoint.base
+    pinned = replace(settings, **checkpoint.base["keys"])
+    places = [_whole_model(pinned) or Fresh(pinned.init_weights_seed)]
+    for key in ("hf_model", "load_parameters_path"):
+        name = checkpoint.config[key]
+        if name and getattr(pinned, key) and absolute(name).is_dir():
+            places.append(_whole_model(replace(settings, **_UNNAMED | {key: name})) or places[0])
+    return tuple(places)
+
+
+def _named(settings: WeightSettings) -> tuple[HuggingFace | Saved | None, Saved | PeftFolder | None]:
+    """The model and the adapter that the keys name. Beside a LoRA run, `hf_model` says where its base is."""
+    stored = _restored_adapter(settings.adapter.lora.lora_restore_path)
+    for key in ("load_parameters_path", "load_full_state_path"):
+        run = Saved(getattr(settings, key), key)
+        if not (run.name and run.is_adapter):
+            continue
+        if stored:
+            other = stored.key if isinstance(stored, Saved) else _RESTORE
+            raise ConfigError(f"{key} and {other} each supply an adapter. Set only one.")
+        stored = run
+        settings = replace(settings, **{key: ""})  # type: ignore[arg-type]
+    return _whole_model(settings), stored
+
+
+def _whole_model(settings: WeightSettings) -> HuggingFace | Saved | None:
     named = [key for key in SOURCE_KEYS if getattr(settings, key)]
     if len(named) > 1:
         raise ConfigError(f"{' and '.join(named)} each supply the weights. Set only one.")
@@ -58,11 +118,24 @@ def weight_source(settings: WeightSettings) -> WeightSource:
             f"hf_revision={settings.hf_revision} chooses a revision of hf_model, which is not set. "
             "It applies to no dataset and to no other tokenizer."
         )
-    if not named:
-        return Fresh(settings.init_weights_seed)
     if settings.hf_model:
         return HuggingFace(settings.hf_model, settings.hf_access_token, settings.hf_revision)
-    return Saved(getattr(settings, named[0]), named[0])
+    return Saved(getattr(settings, named[0]), named[0]) if named else None
+
+
+def _restored_adapter(name: str) -> Saved | PeftFolder | None:
+    if not name:
+        return None
+    if is_peft_folder(name):
+        return PeftFolder(name)
+    if not absolute(name).exists():
+        raise CheckpointError(f"{_RESTORE}={name} does not exist. Name a LoRA run, or a PEFT folder.")
+    run = Saved(name, _RESTORE)
+    if not run.checkpoint.base:
+        raise CheckpointError(
+            f"{_RESTORE}={name} holds a whole model, and no adapter: use load_parameters_path."
+        )
+    return run
 
 
 @dataclass(frozen=True)
@@ -77,10 +150,22 @@ class Fresh:
         return {}
 
     def read(self, blueprint: Blueprint, wanted: Shapes | None = None) -> Weights:
-        weights = blueprint.initialize(self.seed)
+        weights = blueprint.initialize(self.seed, wanted)
         if wanted is None:
             return weights
         return {name: weights.pop(name).astype(like.dtype) for name, like in wanted.items()}
+
+    def stream(self, blueprint: Blueprint, wanted: Shapes) -> Iterator[tuple[str, Array]]:
+        from maxtrain.checkpoints.groups import in_groups
+
+        for group in in_groups(wanted):
+            yield from self.read(blueprint, group).items()
+
+    def pinned(self) -> dict[str, Any]:
+        return _UNNAMED | {"init_weights_seed": self.seed}
+
+    def fingerprint(self) -> str:
+        return f"the draws of init_weights_seed={self.seed}"
 
 
 @dataclass(frozen=True)
@@ -110,9 +195,20 @@ class HuggingFace:
         return {**architecture, "tokenizer_path": self.name, "add_bos": None, "add_eos": None}
 
     def read(self, blueprint: Blueprint, wanted: Shapes | None = None) -> Weights:
+        return dict(self.stream(blueprint, blueprint.shapes if wanted is None else wanted))
+
+    def stream(self, blueprint: Blueprint, wanted: Shapes) -> Iterator[tuple[str, Array]]:
         from maxtrain.checkpoints.huggingface.weights import import_weights
 
-        return import_weights(self.files, blueprint, blueprint.shapes if wanted is None else wanted)
+        return import_weights(self.files, blueprint, wanted)
+
+    def pinned(self) -> dict[str, Any]:
+        if commit := self.files.commit():
+            return _UNNAMED | {"hf_model": self.name, "hf_revision": commit}
+        return _UNNAMED | {"hf_model": str(absolute(self.name))}
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.files)
 
 
 @dataclass(frozen=True)
@@ -127,6 +223,13 @@ class Saved:
     def checkpoint(self) -> Checkpoint:
         return open_checkpoint(self.name, self.key)
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it lacks its base. One that cannot be opened says so when it is read."""
+        with contextlib.suppress(CheckpointError):
+            return self.checkpoint.base is not None
+        return False
+
     def describe(self) -> str:
         return f"from {self.name}"
 
@@ -137,6 +240,21 @@ class Saved:
 
     def read(self, blueprint: Blueprint, wanted: Shapes | None = None) -> Weights:
         return self.read_item(WEIGHTS, blueprint.shapes, wanted)
+
+    def stream(self, blueprint: Blueprint, wanted: Shapes) -> Iterator[tuple[str, Array]]:
+        from maxtrain.checkpoints.arrays import stream_arrays
+
+        return stream_arrays(self.checkpoint.path / WEIGHTS, blueprint.shapes, wanted)
+
+    def pinned(self) -> dict[str, Any]:
+        return _UNNAMED | {"load_parameters_path": str(self.checkpoint.path)}
+
+    def fingerprint(self) -> str:
+        """The first release stored no checksums. There the step and its loss stand in."""
+        checkpoint = self.checkpoint
+        checksums = Checksums.read(checkpoint.path / ABOUT)
+        facts = checksums.arrays[WEIGHTS] if checksums else [checkpoint.step, checkpoint.loss]
+        return f"a checkpoint with checksum {zlib.crc32(json.dumps(facts).encode()):08x}"
 
     def read_item(self, item: str, expected: Shapes, wanted: Shapes | None = None) -> Weights:
         """The checkpoint's `weights` or its `optimizer`. It stores no item that has no arrays."""

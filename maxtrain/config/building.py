@@ -6,6 +6,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxtrain.api import Config
+from maxtrain.models.adapter_spec import AdapterSpec
 from maxtrain.models.blueprint import Blueprint, ExecutionSettings, execution
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime.mesh import build_mesh
@@ -18,7 +19,12 @@ def mesh_for(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
 
 def blueprint_for(config: Config, mesh: Mesh, *, training: bool = False) -> Blueprint:
     """Outside training, quantization scales each token alone."""
-    return Blueprint(model_spec(config), execution(ExecutionSettings.of(config), mesh, training=training))
+    run = execution(ExecutionSettings.of(config), mesh, training=training)
+    return Blueprint(model_spec(config), run, adapter_for(config))
+
+
+def adapter_for(config: Config) -> AdapterSpec | None:
+    return AdapterSpec.of(config) if config.lora.enable_lora else None
 
 
 def model_name_of(config: Config) -> str:

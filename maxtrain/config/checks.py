@@ -94,8 +94,8 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
     for name, fewest in ("train_data_columns", 1), ("eval_data_columns", 0):
         if len(c[name]) < fewest or (is_text and len(c[name]) > 1):
             yield f"{name}={list(c[name])} must name one column."
-    for name in ("adamw_mask", "trainable_parameters_mask"):
-        for pattern in c[name]:
+    for name in ("adamw_mask", "trainable_parameters_mask", "lora.lora_module_path"):
+        for pattern in [c[name]] if isinstance(c[name], str) else c[name]:
             try:
                 re.compile(pattern)
             except re.error as error:

@@ -40,6 +40,7 @@ ALIASES = {
     "grain_train_files": "dataset_path",
     "grain_eval_files": "eval_dataset_path",
     "hf_eval_split": "eval_split",
+    "hf_lora_adapter_path": "lora.lora_restore_path",
 }
 
 

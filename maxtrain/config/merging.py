@@ -7,6 +7,13 @@ from maxtrain.checkpoints.format import latest_checkpoint
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import SOURCE_KEYS
 from maxtrain.config import checks, maxtext, values
+from maxtrain.config.adapter import (
+    RESTORE,
+    adapter_keys_of,
+    brought_by_adapter,
+    implied_by_adapter,
+    settled_adapter_keys,
+)
 from maxtrain.config.notices import notices_for
 from maxtrain.config.presets import read_preset
 from maxtrain.config.schema import default_values
@@ -23,6 +30,7 @@ Values = dict[str, Any]
 def merged_config(in_file: Values, on_line: Values, name: str) -> tuple[Config, list[str]]:
     """The config and the notices for its user. Both sets of keys are typed, and `name` is the file's."""
     notices: list[str] = []
+    on_line = on_line | implied_by_adapter(on_line, values.merge(in_file, on_line))
     asked = values.merge(in_file, on_line)
     defaults = values.typed(default_values())
     brought = _brought(asked)
@@ -44,6 +52,7 @@ def merged_config(in_file: Values, on_line: Values, name: str) -> tuple[Config, 
         merged["tokenizer_path"] = brought["tokenizer_path"]
     if merged["steps"] == -1:
         merged["steps"] = merged["learning_rate_schedule_steps"]
+    merged |= settled_adapter_keys(merged, brought, notices)
     merged["objective"] = _objective(merged, asked)
 
     config = freeze(merged)
@@ -64,12 +73,12 @@ def _objective(merged: Values, asked: Values) -> str:
 def _brought(asked: Values) -> Values:
     """A run that has a checkpoint of its own no longer needs the weights that it began with."""
     try:
-        return brought_by_weights(asked)
+        return brought_by_weights(asked) | brought_by_adapter(asked)
     except MaxtrainError:
         stored = _stored_run(default_values() | asked)
-        if not stored or any(stored[key] != asked.get(key, "") for key in SOURCE_KEYS):
+        if not stored or any(stored.get(key, "") != asked.get(key, "") for key in (*SOURCE_KEYS, RESTORE)):
             raise
-    return brought_by(stored, asked, origin=f"of run_name={asked['run_name']}")
+    return brought_by(stored, asked, origin=f"of run_name={asked['run_name']}") | adapter_keys_of(stored)
 
 
 def _stored_run(keys: Values) -> Values | None:
@@ -96,7 +105,7 @@ def _preset(asked: Values, brought: Values) -> Values:
 
 
 def _tiny(below: Values, on_line: Values, brought: Values, notices: list[str]) -> Values:
-    if not brought:
+    if "vocab_size" not in brought:
         return tiny_values(below, on_line)
     notices.append("tiny=true sets the run's size only; the architecture is that of the weights named.")
     tiny = tiny_values(below, {"vocab_size": brought["vocab_size"], **on_line})

@@ -6,7 +6,7 @@ from absl import logging
 
 from maxtrain.api import Config
 from maxtrain.checkpoints.huggingface.files import CONFIG, ModelFiles, read_json
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.data.tokenizers.kinds import GENERATION_CONFIG, joined_ids, token_ids_in
 from maxtrain.errors import CheckpointError
@@ -14,10 +14,12 @@ from maxtrain.errors import CheckpointError
 
 def tokens_without_tokenizer(config: Config) -> tuple[dict[str, Any], bytes | None]:
     """What the Hugging Face model that these weights are, or were tuned from, says about its tokens."""
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     origin = ModelFiles.of(config)
     if isinstance(source, Saved):
         stored = source.checkpoint.config
+        if source.checkpoint.base:
+            stored = config if config.hf_model else source.checkpoint.base["keys"]
         origin = ModelFiles(stored["hf_model"], config.hf_access_token, stored.get("hf_revision", ""))
     if not origin.hf_model:
         return {}, None

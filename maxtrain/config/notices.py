@@ -18,6 +18,7 @@ _HF = "hf_path hf_name hf_data_dir hf_train_files hf_eval_files"
 _PARTS = "train_split eval_split train_data_columns eval_data_columns"
 _TRAINING = "dataset_path train_split max_segments_per_seq num_epoch data_streams"
 _DATA = f"{_FILES} {_HF} {_PARTS} {_TRAINING} tokenizer_path tokenizer_type tiktoken_encoding add_bos add_eos"
+_LORA = "lora.lora_rank lora.lora_alpha lora.lora_module_path lora.lora_weight_qtype lora.lora_tile_size"
 _ADAM = "adam_b1 adam_b2 adam_eps adam_weight_decay adamw_mask mu_dtype"
 
 
@@ -75,6 +76,8 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
         (not c.enable_dropout, "with enable_dropout=false", "dropout_rate"),
         (dense, "on a model without experts", "load_balance_loss_weight capacity_factor"),
         (not c.enable_checkpointing, "without checkpoints", "checkpoint_period max_num_checkpoints_to_keep"),
+        (not c.lora.enable_lora, "without lora.enable_lora=true", _LORA),
+        (not c.lora.lora_weight_qtype, "without a lora.lora_weight_qtype", "lora.lora_tile_size"),
         (not c.profiler, "without profiler=xplane", "skip_first_n_steps_for_profiler profiler_steps"),
         (not c.compile_topology, "without a compile_topology", "compile_topology_num_slices"),
         (not c.quantize_kvcache, "with quantize_kvcache=false", "kv_quant_axis kv_quant_dtype"),

@@ -6,7 +6,7 @@ from absl import logging
 
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
 from maxtrain.config import values
 from maxtrain.config.model_tokens import with_models_tokens
 from maxtrain.data.loader import prepare_tokenizer
@@ -79,7 +79,7 @@ def for_saving(config: Config) -> Tokenizer | None:
     """The one that goes beside the weights. They need not come with one, but one that is named must load."""
     if not TokenizerSettings.of(config).named:
         return None
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     inherited = source.checkpoint.config["tokenizer_path"] if isinstance(source, Saved) else config.hf_model
     is_inherited = config.tokenizer_path == inherited
     try:
@@ -108,7 +108,7 @@ def size_to_cover(config: Config) -> int:
 
 def _inherited(config: Config) -> Tokenizer | None:
     """The one that came with the weights. A run on token ids goes on even if it does not load."""
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     try:
         brought = source.checkpoint.tokenizer if isinstance(source, Saved) else config.hf_model
     except CheckpointError:  # They are gone, and the run resumes from its own.
@@ -128,6 +128,6 @@ def _agree(one: Tokenizer, other: Tokenizer) -> bool:
 
 
 def _refuse_to_invent(config: Config, need: str) -> None:
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     if isinstance(source, Saved) and not TokenizerSettings.of(config).named:
         raise DataError(f"{need}, but {source.name} was trained without a tokenizer. Set tokenizer_path.")

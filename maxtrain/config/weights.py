@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maxtrain.checkpoints.sources import HuggingFace, Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import HuggingFace, Saved, WeightSettings, source_of_keys
 from maxtrain.config import values
 from maxtrain.config.hf_sizes import check_sizes
 from maxtrain.config.schema import all_keys, architecture_keys, default_values
@@ -13,7 +13,7 @@ _TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tiktoken_encoding", "add
 
 def brought_by_weights(asked: dict[str, Any]) -> dict[str, Any]:
     """Empty if `asked`, the keys that the user set, names no weights."""
-    source = weight_source(WeightSettings.of(default_values() | asked))
+    source = source_of_keys(WeightSettings.of(default_values() | asked))
     if not source.is_stored:
         return {}
     if isinstance(source, HuggingFace):

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from maxtrain.api import Config
 from maxtrain.checkpoints.sources import WeightSettings, WeightSource, weight_source
-from maxtrain.config.building import model_name_of
+from maxtrain.config.building import adapter_for, model_name_of
 from maxtrain.errors import ConfigError
 from maxtrain.inference.engine import Engine
 from maxtrain.inference.model import CacheSettings, ServingModel
@@ -26,7 +26,9 @@ def serving_model_for(config: Config, mesh: Mesh) -> ServingModel:
             f"decoder_block={config.decoder_block} cannot be decoded: its spec is a {type(spec).__name__}, "
             "and decoding needs a language model's, a maxtrain.layers.specs.ModelSpec."
         )
-    return ServingModel(spec, ExecutionSettings.of(config), CacheSettings.of(config), mesh)
+    return ServingModel(
+        spec, ExecutionSettings.of(config), CacheSettings.of(config), mesh, adapter_for(config)
+    )
 
 
 def engine_for(

@@ -17,6 +17,8 @@ from maxtrain.layers.attention import decoding_request_for
 from maxtrain.layers.execution import Hidden
 from maxtrain.layers.layout import unstacked_names
 from maxtrain.layers.specs import AttentionSpec, Memory, ModelSpec
+from maxtrain.models.adapter_spec import AdapterSpec
+from maxtrain.models.adapting import as_plain
 from maxtrain.models.blueprint import Blueprint, ExecutionSettings, execution
 from maxtrain.quant.formats import FORMATS
 from maxtrain.quant.stored import StoredMatrix, store
@@ -33,15 +35,26 @@ class CacheSettings(Settings):
 
 
 class ServingModel:
-    """Making one allocates nothing. `shapes` has the weights in the form in which they will be held."""
+    """Making one allocates nothing. `shapes` has the weights in the form in which they will be held.
 
-    def __init__(self, spec: ModelSpec, settings: ExecutionSettings, cache: CacheSettings, mesh: Mesh):
+    It has no adapter of its own: weights that come with `adapter` are merged as they are prepared.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: ExecutionSettings,
+        cache: CacheSettings,
+        mesh: Mesh,
+        adapter: AdapterSpec | None = None,
+    ):
         settings = replace(settings, scan_layers=False, sparse_matmul=True, capacity_factor=-1.0)
         if settings.quantization:  # megablox would widen every expert at every step
             settings = replace(settings, megablox=False)
         plain = execution(settings, mesh, training=False)
         assert plain.grouped_matmul
         self.spec = spec
+        self.adapter = adapter
         self.run = replace(
             plain,
             dot_general=StoredDotGeneral(plain.chip, plain.dot_general),
@@ -66,6 +79,15 @@ class ServingModel:
         if isinstance(kernel, BlockSparse) and kernel.passed_over:
             causes.append(f"experts use the {kernel.name} grouped matmul ({kernel.passed_over})")
         return "; ".join(cause for cause in causes if cause)
+
+    def without_adapter(self, weights: dict[str, Array], consume: bool) -> dict[str, Any]:
+        """The weights under this model's names. With `consume`, only the result still holds them."""
+        if not self.adapter:
+            return weights
+        plain = as_plain(weights, self.adapter, self.narrowed)
+        if consume:
+            weights.clear()
+        return plain
 
     def check(self, weights: dict[str, Array]) -> None:
         """Raises `ValueError` unless these are exactly this model's weights, stacked or not."""

@@ -17,6 +17,7 @@ from maxtrain.layers.expert_passes import in_passes, plans_for
 from maxtrain.layers.expert_rounds import in_rounds
 from maxtrain.layers.expert_sorting import Sorting, sort_choices
 from maxtrain.layers.linear import Linear
+from maxtrain.layers.lora import Matmul
 from maxtrain.layers.mlp import gated
 from maxtrain.layers.router import Routing, is_expert
 from maxtrain.layers.specs import MlpSpec, MoeSpec
@@ -43,6 +44,7 @@ def _run_experts(
     rows: Array,
     shares: Array,
     matmul: Callable[[Linear, Array, Array], Array],
+    adapter_matmul: Matmul,
     bias_of_rows: Callable[[Array], Array],
     down_bias_share: Array,
 ) -> Array:
@@ -50,7 +52,7 @@ def _run_experts(
 
     def project(projection: Linear, x: Array, bias_share: Array | float = 1.0) -> Array:
         own_matmul = functools.partial(matmul, projection)
-        return projection.project(x, own_matmul, lambda bias: bias_share * bias_of_rows(bias))
+        return projection.project(x, own_matmul, lambda bias: bias_share * bias_of_rows(bias), adapter_matmul)
 
     # Weighted before the last projection, so that the backward pass need not keep its wide output.
     hidden = gated(spec, project(experts.gate, rows), project(experts.up, rows), shares)
@@ -98,12 +100,14 @@ def _sorted_experts(
     rows = _move(x.reshape(-1, x.shape[-1]), token_of_row, rows_of_token)
     shares = jnp.where(row_of_choice < sizes.sum(), shares.ravel(), 0)[:, None]
     shares = _move(shares, choice_of_row, row_of_choice[:, None])
+    unquantized = GroupedMatmul(matmul.kernel)
     y = _run_experts(
         spec,
         experts,
         rows,
         shares,
         matmul=lambda _, rows, kernel: matmul(rows, kernel, sizes),
+        adapter_matmul=lambda rows, factor: unquantized(rows, factor.astype(rows.dtype), sizes),
         # Told of the order, a GPU sums an expert's gradient in registers, and not row by row in memory.
         bias_of_rows=lambda bias: bias.at[group_of_rows(sizes, len(rows))].get(indices_are_sorted=True),
         # Every shard of the hidden width adds the last bias, and their results are summed.
@@ -234,14 +238,21 @@ def with_capacity(
         rows = placed(rows.reshape(batch, count, capacity, -1).swapaxes(0, 1), None)
         return placed(rows, "experts")
 
+    by_expert = ((3,), (1,)), ((0,), (0,))
+
     def matmul(projection: Linear, rows: Array, kernel: Array) -> Array:
-        y = run.dot_general(rows, kernel.astype(run.dtype), (((3,), (1,)), ((0,), (0,))))
+        y = run.dot_general(rows, kernel.astype(run.dtype), by_expert)
         return placed(y, "experts", projection.output_axis)
+
+    def adapter_matmul(rows: Array, factor: Array) -> Array:
+        return run.kernels.dot_general(rows, factor.astype(run.dtype), by_expert)
 
     move = jax.vmap(_move)
     rows = to_experts(move(x, token_of_slot, slots_of_token))
     shares = to_experts(move(routing.shares.reshape(batch, -1, 1), choice_of_slot, slot_of_choice[..., None]))
-    y = _run_experts(spec, experts, rows, shares, matmul, lambda bias: bias[:, None, None], shares)
+    y = _run_experts(
+        spec, experts, rows, shares, matmul, adapter_matmul, lambda bias: bias[:, None, None], shares
+    )
     y = placed(y, None).swapaxes(0, 1).reshape(batch, slots, -1)
     dropped = jnp.sum(place_in_queue >= capacity, dtype=jnp.float32)
     return move(y, slots_of_token, token_of_slot), dropped

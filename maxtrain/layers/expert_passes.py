@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from maxtrain.layers.expert_rounds import SLACK
 from maxtrain.layers.expert_sorting import Sorting, sort_choices
+from maxtrain.layers.perturbed import split
 
 # So many rows cost little. A step of decoding therefore has a single plan, and no branch.
 _FEWEST_ROWS = 2048
@@ -83,17 +85,17 @@ def _served(serve: Callable[..., Array], plans: tuple[Plan, ...], sorting: Sorti
 def _forward(
     serve: Callable[..., Array], plans: tuple[Plan, ...], sorting: Sorting, inputs: Any
 ) -> tuple[Array, Any]:
-    return _served(serve, plans, sorting, inputs), (sorting, inputs)
+    sorting, values = custom_vjp_primal_tree_values((sorting, inputs))
+    return _served(serve, plans, sorting, values), (sorting, split(inputs))
 
 
 def _backward(serve: Callable[..., Array], plans: tuple[Plan, ...], saved: Any, g: Array) -> tuple[None, Any]:
     sorting, inputs = saved
 
     def gradients(part: Sorting) -> Any:
-        _, pullback = jax.vjp(functools.partial(serve, part), *inputs)
-        return pullback(g)
+        return inputs.pullback(lambda whole: serve(part, *whole), g)
 
     return None, _sum_over_parts(gradients, plans, sorting)
 
 
-_served.defvjp(_forward, _backward)
+_served.defvjp(_forward, _backward, symbolic_zeros=True)

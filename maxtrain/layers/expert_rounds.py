@@ -12,6 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+
+from maxtrain.layers.perturbed import split
 
 SLACK = 1.5
 
@@ -59,14 +62,18 @@ def _sum_of(term: Callable[..., Array], rounds: Array, indices: Any, inputs: Any
     return lax.fori_loop(0, rounds, lambda index, total: total + term(index, indices, inputs), zeros)
 
 
+def _forward(term: Callable[..., Array], rounds: Any, indices: Any, inputs: Any) -> tuple[Array, Any]:
+    rounds, indices, values = custom_vjp_primal_tree_values((rounds, indices, inputs))
+    return _sum_of(term, rounds, indices, values), (rounds, indices, split(inputs))
+
+
 def _backward(term: Callable[..., Array], saved: Any, g: Array) -> tuple[None, None, Any]:
     rounds, indices, inputs = saved
 
     def add(index: Array, total: Any) -> Any:
-        _, pullback = jax.vjp(functools.partial(term, index, indices), inputs)
-        return jax.tree.map(jnp.add, total, *pullback(g))
+        return jax.tree.map(jnp.add, total, inputs.pullback(functools.partial(term, index, indices), g))
 
-    return None, None, lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, inputs))
+    return None, None, lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, inputs.perturbed))
 
 
-_sum_of.defvjp(lambda term, *saved: (_sum_of(term, *saved), saved), _backward)
+_sum_of.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,5 +1,6 @@
 """The projection that every matrix of a block multiplies through."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 
 from maxtrain.api import Axes, WeightInfo
 from maxtrain.layers.execution import Execution
+from maxtrain.layers.lora import LowRank, Matmul, PackedKernel
 from maxtrain.layers.weights import constant, normal
 
 
@@ -16,6 +18,10 @@ class Linear(nnx.Module):
 
     Only `project` and `matrix` read its weights, so a change to those two reaches every layer.
     """
+
+    # `models/adapting.py` sets these. A packed projection has no `kernel`.
+    lora: LowRank | None = None
+    packed: PackedKernel | None = None
 
     def __init__(
         self,
@@ -36,20 +42,28 @@ class Linear(nnx.Module):
     def __call__(self, x: Array) -> Array:
         run = self.run
 
-        def matmul(x: Array, kernel: Array) -> Array:
+        def multiply(dot_general: Callable[..., Array], x: Array, kernel: Array) -> Array:
             dimensions = ((x.ndim - 1,), (0,)), ((), ())
-            return run.dot_general(x.astype(run.dtype), kernel.astype(run.dtype), dimensions)
+            return dot_general(x.astype(run.dtype), kernel.astype(run.dtype), dimensions)
 
-        return run.constrain(self.project(x, matmul), self.output_axis)
+        matmul = functools.partial(multiply, run.dot_general)
+        unquantized = functools.partial(multiply, run.kernels.dot_general)
+        return run.constrain(self.project(x, matmul, adapter_matmul=unquantized), self.output_axis)
 
     def project(
         self,
         x: Array,
-        matmul: Callable[[Array, Array], Array],
+        matmul: Matmul,
         spread_bias: Callable[[Array], Array] = lambda bias: bias,
+        adapter_matmul: Matmul | None = None,
     ) -> Array:
-        """`matmul(x, kernel) + spread_bias(bias)`. Experts pass functions that know each row's expert."""
-        y = matmul(x, self.kernel.get_value())
+        """`matmul(x, kernel) + spread_bias(bias)`. Experts pass functions that know each row's expert.
+
+        An adapter's two thin matrices go through `adapter_matmul`, which is `matmul` unless it is given.
+        """
+        y = self.packed(x, matmul, self.run.dtype) if self.packed else matmul(x, self.kernel.get_value())
+        if self.lora:
+            y += self.lora(x, adapter_matmul or matmul)
         if self.bias is None:
             return y
         bias = self.run.widened(self.bias[...])
@@ -57,9 +71,11 @@ class Linear(nnx.Module):
 
     def matrix(self) -> Array:
         """The whole matrix, for a layer that multiplies by parts of it. That needs `sliced=True`."""
-        return self.kernel.get_value()
+        matrix = self.packed.matrix() if self.packed else self.kernel.get_value()
+        return matrix + self.lora.matrix() if self.lora else matrix
 
     @property
     def experts(self) -> int:
         """How many matrices it holds here: under `shard_map`, this device's."""
-        return len(self.kernel.get_value())
+        stored = self.packed.codes if self.packed else self.kernel
+        return len(stored.get_value())

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from maxtrain.api import WeightInfo
 from maxtrain.layers.execution import Execution, Hidden
+from maxtrain.layers.lora import LowRank
 from maxtrain.layers.norm import RMSNorm
 from maxtrain.layers.specs import RouterSpec
 from maxtrain.layers.weights import constant, normal
@@ -32,6 +33,8 @@ def is_expert(chosen: Int[Array, "*choices"], count: int) -> Bool[Array, "*choic
 
 
 class Router(nnx.Module):
+    lora: LowRank | None = None  # `models/adapting.py` sets it
+
     def __init__(self, width: int, spec: RouterSpec, run: Execution, rngs: nnx.Rngs):
         self.spec = spec
         self.run = run
@@ -46,7 +49,10 @@ class Router(nnx.Module):
         x = x.astype(jnp.float32)
         if self.input_norm:
             x = self.input_norm(x) * x.shape[-1] ** -0.5
-        logits = jnp.dot(x, self.kernel[...].astype(jnp.float32), precision=lax.Precision.HIGHEST)
+        kernel = self.kernel[...].astype(jnp.float32)
+        if self.lora:
+            kernel += self.lora.matrix()
+        logits = jnp.dot(x, kernel, precision=lax.Precision.HIGHEST)
         logits = self.run.constrain(logits if self.bias is None else logits + self.bias[...])
         probabilities = jax.nn.softmax(logits)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ from maxtrain.kernels.selection import Kernels, choose_grouped
 from maxtrain.kernels.tiles import agree_across_processes
 from maxtrain.layers.execution import Execution
 from maxtrain.layers.weights import info_of, is_variable
+from maxtrain.models.adapter_spec import AdapterSpec
+from maxtrain.models.adapting import add_adapter
 from maxtrain.quant.dot import DOT_GENERALS
 from maxtrain.quant.formats import check_chip
 from maxtrain.quant.grouped import GROUPED_MATMULS, GroupedKernel, GroupedMatmul
@@ -107,9 +110,10 @@ class Blueprint:
     `info` has what the layers declare of each weight, and `shapes` its shape, type and sharding.
     """
 
-    def __init__(self, spec: Spec, run: Execution):
+    def __init__(self, spec: Spec, run: Execution, adapter: AdapterSpec | None = None):
         self.spec = spec
         self.run = run
+        self.adapter = adapter
         self.info: dict[str, WeightInfo] = {}
         self.shapes: dict[str, ShapeDtypeStruct] = {}
         self._leaf_names: list[str] = []
@@ -127,27 +131,58 @@ class Blueprint:
         self._structure = jax.tree.structure(jax.eval_shape(record, 0))
 
     @functools.cached_property
+    def base(self) -> "Blueprint":
+        """The model without its adapter."""
+        return Blueprint(self.spec, self.run) if self.adapter else self
+
+    @functools.cached_property
     def parameters(self) -> int:
-        """The number of values in all weights but the buffers."""
+        """The number of values in all weights but the buffers. Packing a matrix does not change it."""
+        if self.adapter:
+            factors = [x for name, x in self.shapes.items() if self.info[name].role == "adapter"]
+            return self.base.parameters + sum(x.size for x in factors)
         return sum(math.prod(x.shape) for name, x in self.shapes.items() if self.info[name].role != "buffer")
 
-    def initialize(self, seed: int) -> Weights:
-        """Fresh weights, made where they will live. They depend on neither the mesh nor scanning."""
-        shardings = {name: x.sharding for name, x in self.shapes.items()}
-        make = jax.jit(lambda seed: weights_of(self._build(seed)), out_shardings=shardings)
-        return make(jnp.uint32(seed))
+    def training_flops(self, token_shape: tuple[int, ...]) -> int:
+        """For one row. Backwards, a matmul runs twice, or once if it needs no gradient for its matrix."""
+        flops = 3 * self.spec.flops(token_shape)
+        if self.adapter:
+            # A lone token has no others to attend to, so this is what its matrices cost.
+            flops -= math.prod(token_shape) * self.spec.flops((1,) * len(token_shape))
+        return flops
+
+    def initialize(self, seed: int, names: Collection[str] | None = None) -> Weights:
+        """Fresh weights, made where they will live. They depend on neither the mesh nor scanning.
+
+        With `names`, only those are computed.
+        """
+        shardings = {name: self.shapes[name].sharding for name in (self.shapes if names is None else names)}
+
+        def make(seed: Array) -> Weights:
+            weights = weights_of(self._build(seed))
+            return {name: weights[name] for name in shardings}
+
+        return jax.jit(make, out_shardings=shardings)(jnp.uint32(seed))
 
     def bind(self, weights: Weights) -> Any:
         """The `nnx.Module` that the spec builds, holding these weights."""
         return jax.tree.unflatten(self._structure, [weights[name] for name in self._leaf_names])
 
     def as_operands(self, weights: Weights) -> Weights:
-        """Casts the matrices as their layers will. Done before a scan, it stacks narrow gradients too."""
-        if not (self.run.scan and self.run.kernels.casts_before_scan):
+        """Casts the matrices as their layers will. Done before a scan, it stacks narrow gradients too.
+
+        An adapter's base has no gradients, so there it would only make a second copy of the model.
+        """
+        if self.adapter or not (self.run.scan and self.run.kernels.casts_before_scan):
             return weights
         matrices = [name for name in weights if self.info[name].role == "matrix"]
         return weights | {name: weights[name].astype(self.run.dtype) for name in matrices}
 
+    def build(self, rngs: nnx.Rngs) -> nnx.Module:
+        """The model with fresh weights. Its adapter draws last, and so leaves the others as they would be."""
+        model = self.spec.build(self.run, rngs)
+        return add_adapter(model, self.adapter, self.run.mesh, rngs.params()) if self.adapter else model
+
     def _build(self, seed: Array) -> nnx.Module:
         key = jax.random.key(seed)
-        return self.spec.build(self.run, nnx.Rngs(params=key, default=jax.random.fold_in(key, 2**31)))
+        return self.build(nnx.Rngs(params=key, default=jax.random.fold_in(key, 2**31)))

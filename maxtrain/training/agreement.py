@@ -16,8 +16,9 @@ from maxtrain.api import Config, Format
 from maxtrain.checkpoints.checksums import Checksums
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.layout import ABOUT
+from maxtrain.checkpoints.peft.folder import is_peft_folder
 from maxtrain.checkpoints.run_folder import RunFolder
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
 from maxtrain.config.saving import to_dict
 from maxtrain.data import position
 from maxtrain.data.loader import describe_data, open_sources
@@ -44,6 +45,7 @@ _PLACES = (
     "hf_model",
     "load_parameters_path",
     "load_full_state_path",
+    "lora.lora_restore_path",
 )
 # These concern one machine, or what only the leader writes.
 _FREE = (
@@ -86,14 +88,19 @@ def check_weights(config: Config, checkpoint: Checkpoint | None = None) -> None:
     def origin() -> str:
         if checkpoint:
             return _identify(checkpoint)
-        source = weight_source(WeightSettings.of(config))
+        source = source_of_keys(WeightSettings.of(config))
         if isinstance(source, Saved):
             return _identify(source.checkpoint)
         if config.hf_model and absolute(config.hf_model).is_dir():
             return _identify_folder(absolute(config.hf_model))
         return source.describe()
 
-    if differences := _differences(lambda: {"the start": origin()}):
+    def facts() -> dict[str, str]:
+        adapter = "" if checkpoint else config.lora.lora_restore_path
+        is_peft = adapter and is_peft_folder(adapter)
+        return {"the start": origin(), "the adapter": _identify_folder(absolute(adapter)) if is_peft else ""}
+
+    if differences := _differences(facts):
         raise CheckpointError(
             f"The processes of this job would start from different weights: {differences}. "
             "Let every host see the same files."

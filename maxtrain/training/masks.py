@@ -1,18 +1,15 @@
 """Which weights the patterns of `adamw_mask` and `trainable_parameters_mask` mean."""
 
-import collections
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from maxtrain.api import WeightInfo
-from maxtrain.config.maxtext_weights import maxtext_path, names_in_any_family
 from maxtrain.errors import ConfigError
-from maxtrain.layers.layout import layer_of, without_layer_numbers
+from maxtrain.layers.layout import without_layer_numbers
+from maxtrain.models.maxtext_weights import names_in_any_family, names_matching
 from maxtrain.rules import Rules
 from maxtrain.settings import Settings
-
-_MAXTEXT_ROOTS = ("", "params/")  # its paths, under NNX and under Linen
 
 
 @dataclass(frozen=True)
@@ -25,15 +22,19 @@ class Masks(Settings):
     rules: Rules
 
     def freeze(self, info: Mapping[str, WeightInfo]) -> dict[str, WeightInfo]:
-        """Marks the weights that `trainable_parameters_mask` leaves out as not trained."""
+        """Marks the weights that `trainable_parameters_mask` leaves out as not trained.
+
+        An adapter is always trained, and beside it only what the patterns name.
+        """
         trainable = [name for name in info if info[name].trained]
         if not trainable:
             raise ConfigError("The model has no weight to train.")
-        if not self.trainable_parameters_mask:
+        adapter = {name for name in info if info[name].role == "adapter"}
+        if not self.trainable_parameters_mask and not adapter:
             return dict(info)
         if idle := self._unmatched(self.trainable_parameters_mask, trainable):
             raise _refusal("trainable_parameters_mask", idle, trainable)
-        chosen = self._matching(self.trainable_parameters_mask, trainable)
+        chosen = adapter | self._matching(self.trainable_parameters_mask, trainable)
         return {name: one._replace(trained=name in chosen) for name, one in info.items()}
 
     def spared(self, names: Collection[str]) -> set[str]:
@@ -53,30 +54,13 @@ class Masks(Settings):
         return [pattern for pattern in patterns if not self._matching([pattern], names)]
 
     def _matching(self, patterns: Sequence[str], names: Collection[str]) -> set[str]:
-        ours = {name: without_layer_numbers(name) for name in names}
-        theirs = _maxtext_paths(ours, self.decoder_block)
         found = set()
         for pattern in patterns:
-            found |= {name for name in names if re.search(pattern, ours[name])}
-            if self.rules.matches_maxtext_names and _is_maxtexts(pattern, ours.values(), theirs.values()):
-                for root in _MAXTEXT_ROOTS:
-                    found |= {name for name in names if re.search(pattern, root + theirs[name])}
+            if self.rules.matches_maxtext_names:
+                found |= names_matching(pattern, names, self.decoder_block)
+            else:
+                found |= {name for name in names if re.search(pattern, without_layer_numbers(name))}
         return found
-
-
-def _maxtext_paths(ours: Mapping[str, str], family: str) -> dict[str, str]:
-    by_layer = collections.defaultdict(set)
-    for name, plain in ours.items():
-        by_layer[layer_of(name)].add(plain)
-    return {name: maxtext_path(plain, family, by_layer[layer_of(name)]) for name, plain in ours.items()}
-
-
-def _is_maxtexts(pattern: str, ours: Collection[str], theirs: Collection[str]) -> bool:
-    """Whether it holds a slash or a word that only MaxText uses. `gate` means another weight there."""
-    our_words = " ".join(ours)
-    their_words = " ".join(theirs)
-    words = re.findall(r"/|\w{2,}", pattern)
-    return any(word in their_words and word not in our_words for word in words)
 
 
 def _refusal(key: str, patterns: Sequence[str], names: Collection[str]) -> ConfigError:

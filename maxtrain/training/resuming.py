@@ -10,6 +10,7 @@ from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.checkpoints.sources import SOURCE_KEYS
 from maxtrain.config import values
+from maxtrain.config.adapter import RESTORE
 from maxtrain.config.presets import read_preset
 from maxtrain.config.saving import to_dict
 from maxtrain.config.schema import default_values
@@ -20,7 +21,7 @@ from maxtrain.training.schedule import Schedule
 
 Changes = dict[str, dict[str, Any]]  # for each key, what it `was` and `is`
 # They differ by their nature when one run takes over another's state.
-_OF_A_NEW_RUN = ("run_name", "base_output_directory", "metrics_file", "tokenizer_path", *SOURCE_KEYS)
+_OF_A_NEW_RUN = ("run_name", "base_output_directory", "metrics_file", "tokenizer_path", *SOURCE_KEYS, RESTORE)
 
 
 def stored_config(config: Config, checkpoint: Checkpoint) -> Config:

@@ -22,7 +22,7 @@ from maxtrain.runtime import allocator, process
 from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 from maxtrain.runtime.paths import replace_file
 from maxtrain.runtime.text import override
-from maxtrain.training import agreement, resuming
+from maxtrain.training import agreement, provenance, resuming
 from maxtrain.training.assembly import OwnCode
 from maxtrain.training.callbacks.chain import CallbackChain
 from maxtrain.training.callbacks.console import Console
@@ -45,7 +45,6 @@ from maxtrain.training.step import Metrics, TrainStep
 
 Closable = TypeVar("Closable", bound=Any)
 _SAMPLE_TOKENS = 100
-_FLOPS_OVER_FORWARD = 3  # the backward pass costs twice the forward one
 
 
 @dataclass
@@ -74,6 +73,7 @@ class Run:
             if self.step.optimizer.rule.follows_schedule:
                 self.config = fitted_to_data(self.config, lambda: self._end_of_data(feed))
             self._about["config"] = to_dict(self.config)
+            self._about |= self.start.about_weights()
             changes = self._announce_changes()
             programs, figures = self._compile()
             companions = self.step.companions.load()
@@ -206,6 +206,7 @@ class Run:
             feed=feed,
             flush_metrics=metrics.flush if metrics else None,
             last_saved=self.start.checkpoint.step if self.start.checkpoint else None,
+            left_out=provenance.left_to_the_base(self.start.source, self.step),
         )
 
     def _loop(
@@ -224,7 +225,7 @@ class Run:
 
         token_shape = self.step.objective.format.token_shape
         rows_per_device = self.step.batch.size / self.step.batch.mesh.size
-        flops_per_row = _FLOPS_OVER_FORWARD * self.step.blueprint.spec.flops(token_shape)
+        flops_per_row = self.step.blueprint.training_flops(token_shape)
         to_row = RowMaker(
             run_name=self.folder.name,
             tokens_per_device=rows_per_device * math.prod(token_shape),

@@ -1,17 +1,22 @@
 """Where a run begins: its own newest checkpoint, another run's state, named weights, or fresh ones."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from maxtrain.api import Config, TrainState
+from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.format import Checkpoint, latest_checkpoint, open_checkpoint
 from maxtrain.checkpoints.layout import OPTIMIZER
 from maxtrain.checkpoints.run_folder import RunFolder
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import Saved, WeightSettings, WeightSource, weight_source
+from maxtrain.config.adapter import ADAPTER_KEYS, ENABLE
 from maxtrain.config.schema import all_keys, architecture_keys
 from maxtrain.data.position import OtherData, OtherOrder
 from maxtrain.errors import CheckpointError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime import process
+from maxtrain.training import provenance
 from maxtrain.training.assembly import OwnCode
 from maxtrain.training.feeds import Position, RunFeed
 from maxtrain.training.resuming import stored_config
@@ -19,7 +24,7 @@ from maxtrain.training.state import split_weights
 from maxtrain.training.step import TrainStep
 
 # The optimizer's state depends on these.
-_OPTIMIZER_KEYS = ("opt_type", "trainable_parameters_mask")
+_OPTIMIZER_KEYS = ("opt_type", "trainable_parameters_mask", ENABLE)
 
 
 def checkpoint_to_continue(config: Config, folder: RunFolder) -> Checkpoint | None:
@@ -42,10 +47,29 @@ class StartingPoint:
             _check_same_optimizer(config, own, self.checkpoint)
         self.step = self.checkpoint.step + 1 if self.checkpoint else 0
 
+    @functools.cached_property
+    def source(self) -> WeightSource:
+        """Of the weights that this start goes on from."""
+        if self.resumed:
+            return provenance.source_to_resume(self._config, self.resumed)
+        return weight_source(WeightSettings.of(self._config))
+
+    @functools.cached_property
+    def origin(self) -> dict[str, Any]:
+        """The keys that name the weights that the run began with, as `Checkpoint.origin` holds them."""
+        return provenance.origin_of(self._config, self.checkpoint, is_own=bool(self.resumed))
+
+    def about_weights(self) -> dict[str, Any]:
+        """What every checkpoint says of them. Asking checks that an adapter's base is still what it was."""
+        if not (isinstance(self.source, Adapted) and self._config.lora.enable_lora):
+            return {"origin": self.origin}
+        provenance.warn_if_prunable(self.source.base)
+        return {"origin": self.origin, "base": self.source.record_of_base()}
+
     def describe(self) -> str:
         if self.checkpoint:
             return f"resuming after step {self.checkpoint.step}, from {self.checkpoint.path}"
-        return weight_source(WeightSettings.of(self._config)).describe()
+        return self.source.describe()
 
     def feed(self, open_at: Callable[[Position | None], RunFeed]) -> RunFeed:
         """A run must go on with its own data. One that takes over another's state may bring other data."""
@@ -75,11 +99,11 @@ class StartingPoint:
                 )
 
     def state(self, step: TrainStep) -> TrainState:
+        weights = self.source.read(step.blueprint)
         if not self.checkpoint:
-            return step.fresh_state(weight_source(WeightSettings.of(self._config)).read(step.blueprint))
-        source = Saved(str(self.checkpoint.path), "run_name")
-        state = split_weights(source.read(step.blueprint), step.info)
-        return state._replace(optimizer=source.read_item(OPTIMIZER, step.optimizer.shapes))
+            return step.fresh_state(weights)
+        optimizer = Saved(str(self.checkpoint.path), "run_name").read_item(OPTIMIZER, step.optimizer.shapes)
+        return split_weights(weights, step.info)._replace(optimizer=optimizer)
 
 
 def _check_same_run(config: Config, own: OwnCode, folder: RunFolder, checkpoint: Checkpoint) -> None:
@@ -89,7 +113,7 @@ def _check_same_run(config: Config, own: OwnCode, folder: RunFolder, checkpoint:
             "Use another run_name, or leave checkpointing on to resume."
         )
     stored = stored_config(config, checkpoint)
-    keys = [*_OPTIMIZER_KEYS, "objective", "data_format"]
+    keys = [*_state_keys(stored), "objective", "data_format"]
     is_known = stored.decoder_block in all_keys()["decoder_block"].choices
     if not is_known or model_spec(stored) != model_spec(config):
         keys += [key for key in architecture_keys() if key in config]
@@ -115,12 +139,17 @@ def _check_same_optimizer(config: Config, own: OwnCode, checkpoint: Checkpoint) 
         whose = "your own optimizer" if own.optimizer is None else f"opt_type={checkpoint.config['opt_type']}"
         raise CheckpointError(f"load_full_state_path holds the state of {whose}. Use that, or {alone}.")
     stored = stored_config(config, checkpoint)
-    for key in _OPTIMIZER_KEYS:
+    for key in _state_keys(stored):
         if stored[key] != config[key]:
             raise CheckpointError(
                 f"load_full_state_path holds the state of {key}={_show(stored[key])}, "
                 f"not {_show(config[key])}. Set that, or {alone}."
             )
+
+
+def _state_keys(stored: Config) -> tuple[str, ...]:
+    """Those that must stay as they are for the stored state to go on."""
+    return (*_OPTIMIZER_KEYS, *ADAPTER_KEYS) if stored[ENABLE] else _OPTIMIZER_KEYS
 
 
 def _show(value: object) -> object:

@@ -28,7 +28,7 @@ def _adamw(config: Config, rate: Any, weights: Infos) -> optax.GradientTransform
 
 
 def _muon(config: Config, rate: Any, weights: Infos) -> optax.GradientTransformation:
-    """Muon takes the layers' matrices, and leaves the rest to AdamW."""
+    """Muon takes the layers' matrices and an adapter's, and leaves the rest to AdamW."""
     # The last two axes are the matrix; any before them count layers or experts.
     matrix_axes = optax.contrib.MuonDimensionNumbers(-2, -1)
     muon = optax.contrib.muon(
@@ -40,7 +40,7 @@ def _muon(config: Config, rate: Any, weights: Infos) -> optax.GradientTransforma
         consistent_rms=config.muon_consistent_rms or None,
     )
     labels = {
-        name: "muon" if info.role in ("matrix", "router") else "adamw"
+        name: "muon" if info.role in ("matrix", "router", "adapter") else "adamw"
         for name, info in weights.items()
         if info.trained
     }

@@ -86,7 +86,7 @@ def test_every_flipped_bit_and_a_swap_change_the_checksum():
 
 def test_a_cast_is_made_a_group_at_a_time_and_after_the_check(run, monkeypatch):
     groups, real = [], store.read_arrays
-    monkeypatch.setattr(arrays, "_GROUP_BYTES", VALUES[0].nbytes)
+    monkeypatch.setattr("maxtrain.checkpoints.groups._GROUP_BYTES", VALUES[0].nbytes)
     monkeypatch.setattr(store, "read_arrays", lambda *given: groups.append(list(given[1])) or real(*given))
     np.testing.assert_array_equal(read(run, dtype=jnp.bfloat16)["b"], VALUES[1].astype(jnp.bfloat16))
     assert groups == [["a"], ["b"]]

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import safetensors.numpy
 from etils import epath
+from jax import Array
 from jax.experimental import multihost_utils
 
 from maxtrain.api import Weights
 from maxtrain.checkpoints.huggingface.files import CONFIG, INDEX, SINGLE
 from maxtrain.checkpoints.huggingface.names import Piece, pieces
+from maxtrain.checkpoints.peft.options import OPTIONS
 from maxtrain.errors import CheckpointError
 from maxtrain.layers.layout import unstacked_names
 from maxtrain.layers.specs import ModelSpec
@@ -26,7 +28,7 @@ from maxtrain.runtime import process
 
 SHARD_BYTES = 2 * 10**9
 # What belongs to the model in a folder, and would be misread beside another. Other files are left alone.
-_MODEL_FILES = re.compile(
+MODEL_FILES = re.compile(
     r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|chat_template\.(jinja|json)"
     r"|vocab\.(json|txt)|merges\.txt|(spiece|sentencepiece\.bpe|tiktoken)\.model|tekken\.json"
@@ -38,7 +40,9 @@ def check_destination(folder: epath.Path) -> None:
     """An export replaces an earlier model, but not files that only have the same names."""
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"export_dir={folder} is a file. Name a folder.")
-    taken = _model_files(folder)
+    if (folder / OPTIONS).exists():  # transformers would load that adapter, and not the model
+        raise CheckpointError(f"export_dir={folder} holds an adapter. Name another folder.")
+    taken = _files_in(folder, MODEL_FILES)
     if taken and not any((folder / name).exists() for name in (SINGLE, INDEX)):
         raise CheckpointError(
             f"export_dir={folder} holds {taken[0].name}, but no model to replace. Name another folder."
@@ -60,7 +64,7 @@ def write_model(
         for _ in shards:
             pass
         return
-    with _replacing(folder) as staging:
+    with replacing(folder, MODEL_FILES, CONFIG) as staging:
         if write_tokenizer:
             write_tokenizer(staging)
         places: dict[str, str] = {}
@@ -74,6 +78,11 @@ def write_model(
             index = {"metadata": {"total_size": size}, "weight_map": places}
             (staging / INDEX).write_text(json.dumps(index, indent=2) + "\n")
         (staging / CONFIG).write_text(json.dumps(options, indent=2) + "\n")
+
+
+def to_host(x: Array) -> np.ndarray:
+    """The whole array, in every process."""
+    return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
 
 
 def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
@@ -90,8 +99,7 @@ def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[s
 
     @functools.lru_cache(2)  # A fused tensor draws on two weights.
     def on_host(weight: str, *place: int) -> np.ndarray:
-        x = weights[weight][place] if place else weights[weight]
-        return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+        return to_host(weights[weight][place] if place else weights[weight])
 
     def assemble(name: str, parts: list[tuple[str, Piece]]) -> np.ndarray:
         tensor = np.empty(shapes[name], dtype)
@@ -115,26 +123,26 @@ def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[s
         yield file, {name: assemble(name, parts[name]) for name in names}
 
 
-def _model_files(folder: epath.Path) -> list[epath.Path]:
+def _files_in(folder: epath.Path, names: re.Pattern[str]) -> list[epath.Path]:
     paths = folder.iterdir() if folder.exists() else ()
-    return sorted(path for path in paths if _MODEL_FILES.fullmatch(path.name))
+    return sorted(path for path in paths if names.fullmatch(path.name))
 
 
 @contextlib.contextmanager
-def _replacing(folder: epath.Path) -> Iterator[epath.Path]:
-    """A place to write in. The model in `folder` is touched only once the new one is whole."""
+def replacing(folder: epath.Path, old_files: re.Pattern[str], config: str) -> Iterator[epath.Path]:
+    """A place to write in. The `old_files` in `folder` are touched only once the new ones are whole."""
     is_new = not folder.exists()
     staging = folder / f".partial-{secrets.token_hex(4)}"
     try:
         staging.mkdir(parents=True)
         yield staging
         # The config goes first and comes last, so that no mixture of two models can ever be loaded.
-        for path in sorted(_model_files(folder), key=lambda path: path.name != CONFIG):
+        for path in sorted(_files_in(folder, old_files), key=lambda path: path.name != config):
             if path.is_dir():
                 path.rmtree()
             else:
                 path.unlink()
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == CONFIG):
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == config):
             path.replace(folder / path.name)
     except OSError as error:
         raise CheckpointError(f"Cannot write to export_dir={folder}: {error.strerror or error}.") from error

@@ -113,6 +113,7 @@ class Tensor:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    size: int  # in bytes
 
     def read(self, row: int | None = None) -> np.ndarray:
         """The tensor, or one index of its first axis. Of a local file, only what is then used is read."""
@@ -129,7 +130,7 @@ class Tensor:
 def list_tensors(model: ModelFiles) -> list[Tensor]:
     name = model.hf_model
     if single := model.fetch(SINGLE):
-        return _header(single)
+        return read_header(single)
     if not (index := model.fetch(INDEX)):
         raise CheckpointError(
             f"hf_model={name} holds neither {SINGLE} nor {INDEX}. Pickled weights, such as "
@@ -143,11 +144,11 @@ def list_tensors(model: ModelFiles) -> list[Tensor]:
     for shard in shards:
         if not (file := model.fetch(shard)):
             raise CheckpointError(f"hf_model={name} lacks {shard}, which {INDEX} names.")
-        tensors += _header(file)
+        tensors += read_header(file)
     return tensors
 
 
-def _header(path: epath.Path) -> list[Tensor]:
+def read_header(path: epath.Path) -> list[Tensor]:
     """A safetensors file is the length of a JSON header, the header, and the tensors end to end."""
     import ml_dtypes  # noqa: F401  teaches NumPy the name bfloat16
 
@@ -161,10 +162,9 @@ def _header(path: epath.Path) -> list[Tensor]:
         tensors, end = [], 8 + length
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             first, last = entry["data_offsets"]
-            tensor = Tensor(
-                name, path, end, _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
-            )
             size = last - first
+            dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+            tensor = Tensor(name, path, end, dtype, tuple(entry["shape"]), size)
             if entry["dtype"] in _DTYPES:
                 size = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
             if (8 + length + first, last - first) != (end, size):

@@ -12,6 +12,16 @@ from maxtrain.models.hf_form import NAMES, HfForm
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm.scale": "model.norm.weight", "head": HEAD}
+EXPERTS = ("moe.gate", "moe.up", "moe.down")
+# The text tower of a multimodal model, in both spellings, and a model saved without its head.
+_RENAMES = {
+    r"^(model\.)?language_model\.(model\.)?": "",
+    r"^(?=embed_tokens\.|layers\.|norm\.)": "model.",
+}
+# Other towers, and the RoPE frequencies that old checkpoints stored.
+NOT_NEEDED = re.compile(
+    r"(model\.)?((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*|.*\.rotary_emb\.inv_freq"
+)
 
 
 class Piece(NamedTuple):
@@ -26,6 +36,27 @@ class Piece(NamedTuple):
 
     def view(self, stored: np.ndarray) -> np.ndarray:
         return (stored.T if self.transposed else stored)[..., self.outputs]
+
+
+def usual_name(name: str, form: HfForm) -> str:
+    """A stored name, in the spelling that this file uses."""
+    for pattern, usual in {**_RENAMES, **form.renames}.items():
+        name = re.sub(pattern, usual, name)
+    return name
+
+
+def fused_name(theirs: str, module: str) -> str:
+    """The tensor that holds a module of all the experts. `theirs` is the module's name there."""
+    experts = re.sub(r"\.\{\}.*", "", theirs)
+    return f"{experts}.down_proj" if module == "moe.down" else f"{experts}.gate_up_proj"
+
+
+def fused_outputs(form: HfForm, module: str, width: int) -> slice:
+    """Where a module's `width` outputs lie among those of its fused tensor."""
+    if module == "moe.down":
+        return slice(None)
+    half = int(module == "moe.up")
+    return slice(half, None, 2) if form.interleaved_experts else slice(half * width, (half + 1) * width)
 
 
 def pieces(
@@ -54,11 +85,10 @@ def _of_layer(
         return
     module, leaf = path.rsplit(".", 1)
     name = f"{prefix}{names[module]}.{'bias' if leaf == 'bias' else 'weight'}"
-    if module not in ("moe.gate", "moe.up", "moe.down"):
+    if module not in EXPERTS:
         yield Piece(name, shape[::-1], transposed=leaf == "kernel")
         return
-    fused = prefix + re.sub(r"\.\{\}.*", "", names[module])
-    fused += ".down_proj" if module == "moe.down" else ".gate_up_proj"
+    fused = fused_name(prefix + names[module], module)
     if leaf == "bias":
         fused += "_bias"
     for expert in range(shape[0]):
@@ -70,12 +100,8 @@ def _of_layer(
 
 def _fused(form: HfForm, name: str, module: str, shape: tuple[int, ...]) -> Piece:
     experts, *inputs, width = shape
-    outputs = slice(None)
+    outputs = fused_outputs(form, module, width)
     if module != "moe.down":
-        half = int(module == "moe.up")
-        outputs = (
-            slice(half, None, 2) if form.interleaved_experts else slice(half * width, (half + 1) * width)
-        )
         width *= 2
     if form.interleaved_experts:
         return Piece(name, (experts, *inputs, width), transposed=False, outputs=outputs)

@@ -1,31 +1,21 @@
 """Loads a Hugging Face model onto the mesh. Each process reads only what its own devices hold."""
 
-import re
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from maxtrain.api import Weights
 from maxtrain.checkpoints.huggingface.config import open_model
 from maxtrain.checkpoints.huggingface.files import ModelFiles, Tensor, list_tensors
-from maxtrain.checkpoints.huggingface.names import EMBEDDING, HEAD, Piece, pieces
+from maxtrain.checkpoints.huggingface.names import EMBEDDING, HEAD, NOT_NEEDED, Piece, pieces, usual_name
 from maxtrain.errors import CheckpointError, first_few
 from maxtrain.layers.specs import ModelSpec
 from maxtrain.models.blueprint import Blueprint
 from maxtrain.models.hf_form import HfForm
 
-# The text tower of a multimodal model, in both spellings, and a model saved without its head.
-_RENAMES = {
-    r"^(model\.)?language_model\.(model\.)?": "",
-    r"^(?=embed_tokens\.|layers\.|norm\.)": "model.",
-}
-# Other towers, and the RoPE frequencies that old checkpoints stored.
-_NOT_NEEDED = re.compile(
-    r"(model\.)?((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*|.*\.rotary_emb\.inv_freq"
-)
 _E2M1 = np.array([sign * x for sign in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=-1)  # by byte, low half first
 
@@ -58,8 +48,8 @@ Stored = dict[str, Tensor | _Mxfp4]
 
 def import_weights(
     model: ModelFiles, blueprint: Blueprint, wanted: dict[str, jax.ShapeDtypeStruct]
-) -> Weights:
-    """The whole folder is checked against `blueprint`, and only what is `wanted` is read."""
+) -> Iterator[tuple[str, jax.Array]]:
+    """The whole folder is checked against `blueprint`. Then what is `wanted` is read, weight by weight."""
     name = model.hf_model
     spec = blueprint.spec
     if not isinstance(spec, ModelSpec):
@@ -80,18 +70,17 @@ def import_weights(
     plan = {weight: pieces(form, spec, weight, x.shape, stored) for weight, x in blueprint.shapes.items()}
     _check_match(name, stored, {piece.tensor: piece.shape for parts in plan.values() for piece in parts})
     with ThreadPoolExecutor(8) as pool:
-        return {weight: _load(x, plan[weight], stored, pool) for weight, x in wanted.items()}
+        for weight, x in wanted.items():
+            yield weight, _load(x, plan[weight], stored, pool)
 
 
 def _by_usual_name(tensors: list[Tensor], form: HfForm) -> Stored:
     stored: Stored = {}
     for tensor in tensors:
-        name = tensor.name
-        for pattern, usual in {**_RENAMES, **form.renames}.items():
-            name = re.sub(pattern, usual, name)
+        name = usual_name(tensor.name, form)
         if name in stored:
             raise CheckpointError(f"{tensor.file} holds {tensor.name}, which is stored twice.")
-        if 0 not in tensor.shape and not _NOT_NEEDED.fullmatch(name):
+        if 0 not in tensor.shape and not NOT_NEEDED.fullmatch(name):
             stored[name] = tensor
     for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]:
         blocks, scales = stored[f"{name}_blocks"], stored.get(f"{name}_scales")

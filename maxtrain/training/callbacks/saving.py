@@ -1,6 +1,6 @@
 """Saves a checkpoint every so many steps, and after the last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -38,6 +38,7 @@ class Checkpointing(Essential):
     feed: RunFeed
     flush_metrics: Callable[[], Future] | None  # None on a process that writes none
     last_saved: int | None
+    left_out: Collection[str] = ()  # the weights of an adapter's base
 
     def __post_init__(self) -> None:
         self._saver: Saver | None = None
@@ -66,7 +67,7 @@ class Checkpointing(Essential):
         flushed = self.flush_metrics() if self.flush_metrics else None
         contents = Contents(
             step,
-            state.weights,
+            {name: x for name, x in state.weights.items() if name not in self.left_out},
             state.optimizer,
             self.about | progress,
             tokenizer=self.tokenizer.save if self.tokenizer else None,

@@ -1,5 +1,12 @@
 """What MaxText calls each of our weights, for the patterns that its users bring."""
 
+import collections
+import re
+from collections.abc import Collection, Mapping
+
+from maxtrain.layers.layout import layer_of, without_layer_numbers
+
+_ROOTS = ("", "params/")  # of its paths, under NNX and under Linen
 _OUTSIDE_THE_LAYERS = {
     "embedding": "token_embedder/embedding",
     "final_norm.scale": "decoder/decoder_norm/scale",
@@ -80,3 +87,34 @@ def names_in_any_family() -> list[str]:
             for leaf in ("kernel", "scale", "bias"):
                 names += [f"layers.{ours}.{leaf}", f"decoder/layers/{theirs}/{leaf}"]
     return names
+
+
+def names_matching(pattern: str, names: Collection[str], family: str, without_leaf: bool = False) -> set[str]:
+    """The weights in whose names, ours or MaxText's, the pattern is found. Layer numbers are left out.
+
+    With `without_leaf`, so is a final "kernel".
+    """
+    ours = {name: without_layer_numbers(name) for name in names}
+    theirs = _maxtext_paths(ours, family)
+    if without_leaf:
+        ours = {name: plain.removesuffix(".kernel") for name, plain in ours.items()}
+        theirs = {name: path.removesuffix("/kernel") for name, path in theirs.items()}
+    found = {name for name in names if re.search(pattern, ours[name])}
+    if _is_maxtexts(pattern, ours.values(), theirs.values()):
+        found |= {name for name in names for root in _ROOTS if re.search(pattern, root + theirs[name])}
+    return found
+
+
+def _maxtext_paths(ours: Mapping[str, str], family: str) -> dict[str, str]:
+    by_layer = collections.defaultdict(set)
+    for name, plain in ours.items():
+        by_layer[layer_of(name)].add(plain)
+    return {name: maxtext_path(plain, family, by_layer[layer_of(name)]) for name, plain in ours.items()}
+
+
+def _is_maxtexts(pattern: str, ours: Collection[str], theirs: Collection[str]) -> bool:
+    """Whether it holds a slash or a word that only MaxText uses. `gate` means another weight there."""
+    our_words = " ".join(ours)
+    their_words = " ".join(theirs)
+    words = re.findall(r"/|\w{2,}", pattern)
+    return any(word in their_words and word not in our_words for word in words)

@@ -1,0 +1,1 @@
+"""Reads and writes the adapter folders of Hugging Face's PEFT."""

@@ -1,0 +1,40 @@
+"""What PEFT calls the update of each of our modules. Reading and writing share this map."""
+
+from typing import NamedTuple
+
+from maxtrain.checkpoints.huggingface.names import EXPERTS, fused_name
+from maxtrain.layers.specs import ModelSpec
+from maxtrain.models.hf_form import NAMES, HfForm
+
+TENSORS = "adapter_model.safetensors"
+ROOT = "base_model.model."  # of every tensor's name
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
+# PEFT wraps a module once for each parameter that it adapts. The first wrapper is then inside the second.
+INNER = ".base_layer"
+GATE_UP, DOWN = ".gate_up_proj", ".down_proj"
+
+
+class Place(NamedTuple):
+    """One of our modules, in transformers."""
+
+    module: str  # for experts that are modules of their own, with {} for the number
+    fused: str = ""  # for experts, the parameter that holds all of them
+
+
+def places(form: HfForm, spec: ModelSpec) -> dict[str, Place]:
+    """By our names, such as "layers.3.mlp.up". It also lists modules that a layer may lack."""
+    found = {}
+    for layer, block in enumerate(spec.layers):
+        for ours, theirs in {**NAMES, **form.names(block)}.items():
+            module = f"model.layers.{layer}.{theirs}"
+            found[f"layers.{layer}.{ours}"] = Place(
+                module, fused_name(module, ours) if ours in EXPERTS else ""
+            )
+    return found
+
+
+def as_loaded(name: str, stem: str) -> str:
+    """A stored name, as the loaded model has it. `stem` is "model.", or where a multimodal one keeps text."""
+    if name.startswith("model."):
+        name = stem + name.removeprefix("model.")
+    return name.replace(".block_sparse_moe.", ".mlp.")

@@ -1,0 +1,147 @@
+"""Writes an adapter as a folder that PEFT loads."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from maxtrain.checkpoints.huggingface.names import EMBEDDING, HEAD, fused_outputs, pieces
+from maxtrain.checkpoints.peft.names import (
+    DOWN,
+    GATE_UP,
+    INNER,
+    LORA_A,
+    LORA_B,
+    ROOT,
+    TENSORS,
+    as_loaded,
+    places,
+)
+from maxtrain.checkpoints.peft.options import OPTIONS
+from maxtrain.errors import ConfigError, first_few
+from maxtrain.layers.layout import unstacked_names, without_layer_numbers
+from maxtrain.layers.specs import ModelSpec
+from maxtrain.models.adapter_spec import FACTORS, LoraSettings, module_of
+from maxtrain.models.hf_form import HfForm
+
+Factors = tuple[np.ndarray, np.ndarray]  # a and b, as we hold them
+
+
+@dataclass
+class PeftAdapter:
+    """The tensors and options of a folder, gathered from our weights."""
+
+    form: HfForm
+    spec: ModelSpec
+    lora: LoraSettings
+    stem: str  # where the base, once transformers has loaded it, keeps its layers
+    _tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    _modules: list[str] = field(default_factory=list)
+    _parameters: list[str] = field(default_factory=list)
+    _whole_modules: list[str] = field(default_factory=list)
+    _has_double_rank: bool = False
+
+    def add(self, weights: dict[str, np.ndarray]) -> None:
+        """Takes the adapter's factors, and the weights that were trained beside them."""
+        self._add_whole({name: x for name, x in weights.items() if not name.endswith(FACTORS)})
+        layered: dict[str, np.ndarray] = {}
+        for name, x in weights.items():
+            layers = unstacked_names(name)
+            layered |= dict(zip(layers, x, strict=True)) if layers else {name: x}
+        fused: dict[str, dict[str, Factors]] = {}
+        theirs = places(self.form, self.spec)
+        for module in [module_of(name) or "" for name in layered if name.endswith(FACTORS[0])]:
+            a, b = (layered[module + ending] for ending in FACTORS)
+            in_layer = module.split(".", 2)[2]
+            if theirs[module].fused:
+                fused.setdefault(as_loaded(theirs[module].fused, self.stem), {})[in_layer] = a, b
+                continue
+            name = as_loaded(theirs[module].module, self.stem)
+            self._add_update(name, a[None], b[None])
+            if in_layer == "moe.router":
+                self._parameters.append(f"{name}.weight")
+            else:
+                self._modules.append(name)
+        for parameter, halves in fused.items():
+            experts = parameter.rpartition(".")[0]
+            is_inner = parameter.endswith(GATE_UP) and experts + DOWN in fused
+            a, b = halves.get("moe.down") or self._gate_and_up(halves)
+            self._add_update(experts + INNER if is_inner else experts, a, b)
+            self._parameters.append(parameter)
+
+    def write(self, folder: epath.Path, base: str, revision: str) -> None:
+        """`base` is the name under which transformers finds the base, or "" if it has none."""
+        tensors = {ROOT + name: np.ascontiguousarray(x) for name, x in self._tensors.items()}
+        (folder / TENSORS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+        options = {"base_model_name_or_path": base or None, "revision": revision or None, **self._options()}
+        (folder / OPTIONS).write_text(json.dumps(options, indent=2) + "\n")
+
+    def _options(self) -> dict[str, Any]:
+        rank = self.lora.lora_rank
+        alpha = int(self.lora.lora_alpha) if self.lora.lora_alpha.is_integer() else self.lora.lora_alpha
+        modules = self._modules
+        # Elsewhere an ending alone could also mean the experts, or a module of another tower.
+        if self.stem == "model." and not any(block.moe for block in self.spec.layers):
+            modules = [module.rpartition(".")[2] for module in modules]
+        options: dict[str, Any] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "inference_mode": True,
+            "r": rank,
+            "lora_alpha": alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": sorted(set(modules)),
+            "modules_to_save": self._whole_modules or None,
+        }
+        if self._parameters:
+            options["target_parameters"] = sorted(self._parameters)
+        if self._has_double_rank:
+            pattern = ".*" + re.escape(GATE_UP)
+            options |= {"rank_pattern": {pattern: 2 * rank}, "alpha_pattern": {pattern: 2 * alpha}}
+        if self.spec.tied_head and HEAD in self._tensors:
+            options["ensure_weight_tying"] = True
+        return options
+
+    def _add_update(self, module: str, a: np.ndarray, b: np.ndarray) -> None:
+        """Both have a first axis of experts. PEFT puts it outside the rank in A, and inside it in B."""
+        self._tensors[module + LORA_A] = a.swapaxes(1, 2).reshape(-1, a.shape[1])
+        self._tensors[module + LORA_B] = b.T.reshape(b.shape[2], -1)
+
+    def _gate_and_up(self, halves: dict[str, Factors]) -> Factors:
+        """One update of the fused matrix. Each half has ranks of its own, which reach only its outputs."""
+        self._has_double_rank = len(halves) == 2
+        widened = []
+        for module, (_, b) in halves.items():
+            experts, rank, outputs = b.shape
+            wide = np.zeros((experts, rank, 2 * outputs), b.dtype)
+            wide[..., fused_outputs(self.form, module, outputs)] = b
+            widened.append(wide)
+        return np.concatenate([a for a, _ in halves.values()], axis=2), np.concatenate(widened, axis=1)
+
+    def _add_whole(self, weights: dict[str, np.ndarray]) -> None:
+        refused = set()
+        for name, x in weights.items():
+            for piece in pieces(self.form, self.spec, name, x.shape):
+                is_whole_module = name in ("embedding", "head") or name.endswith("norm.scale")
+                if not (is_whole_module and piece.tensor.endswith(".weight")):
+                    refused.add(without_layer_numbers(name))
+                    continue
+                tensor = as_loaded(piece.tensor, self.stem)
+                self._tensors[tensor] = piece.view(x[piece.at])
+                is_in_a_table = piece.tensor in (EMBEDDING, HEAD)
+                self._whole_modules.append(
+                    tensor.split(".")[-2] if is_in_a_table else tensor.removesuffix(".weight")
+                )
+        if refused:
+            raise ConfigError(
+                f"export_adapter=true cannot write {first_few(sorted(refused), 4)}. Beside the adapter it "
+                "writes only the embedding, the head and norms. Export the merged model instead."
+            )
+        if self.spec.tied_head and "embedding" in weights:
+            self._tensors[HEAD] = weights["embedding"]
+            self._whole_modules.append(HEAD.removesuffix(".weight"))

@@ -1,0 +1,79 @@
+"""The keys under `lora`: what a stored adapter brings, and what the unset ones come to."""
+
+import math
+from typing import Any
+
+from maxtrain.checkpoints.adapted import Adapted
+from maxtrain.checkpoints.peft.folder import PeftFolder, is_peft_folder
+from maxtrain.checkpoints.sources import SOURCE_KEYS, WeightSettings, weight_source
+from maxtrain.config import checks
+from maxtrain.config.schema import default_values
+from maxtrain.errors import ConfigError
+from maxtrain.models.registry import model_spec
+from maxtrain.settings import freeze
+
+Values = dict[str, Any]
+
+ENABLE, RESTORE = "lora.enable_lora", "lora.lora_restore_path"
+RANK, ALPHA, MODULES = "lora.lora_rank", "lora.lora_alpha", "lora.lora_module_path"
+# With `ENABLE`, they say which model an adapter's weights are part of.
+ADAPTER_KEYS = (RANK, ALPHA, MODULES, "lora.lora_weight_qtype", "lora.lora_tile_size")
+_DEFAULT_RANK = 8  # PEFT's
+
+
+def implied_by_adapter(on_line: Values, asked: Values) -> Values:
+    """What naming an adapter also says, as if it were on the command line."""
+    name = asked.get(RESTORE)
+    implied: Values = {}
+    if on_line.get(RESTORE) and ENABLE not in on_line:
+        implied[ENABLE] = True  # MaxText's files say false, beside an empty path.
+    if name and is_peft_folder(name) and not any(asked.get(key) for key in SOURCE_KEYS):
+        options = PeftFolder(name).options.values
+        if options["base_model_name_or_path"]:
+            implied["hf_model"] = options["base_model_name_or_path"]
+            implied["hf_revision"] = asked.get("hf_revision") or options["revision"]
+    return implied
+
+
+def brought_by_adapter(asked: Values) -> Values:
+    """A PEFT folder's rank and modules come later, since they depend on the architecture."""
+    source = weight_source(WeightSettings.of(default_values() | asked))
+    if not isinstance(source, Adapted) or source.stored is None:
+        return {}
+    if not isinstance(source.stored, PeftFolder):
+        return adapter_keys_of(source.stored.checkpoint.config)
+    if source.stored.unties_head and asked.get("hf_model"):
+        return {ENABLE: True, "logits_via_embedding": False}
+    return {ENABLE: True}
+
+
+def adapter_keys_of(stored: Values) -> Values:
+    """Those of a stored config. Empty if its run had no adapter."""
+    return {key: stored[key] for key in (ENABLE, *ADAPTER_KEYS)} if stored.get(ENABLE) else {}
+
+
+def settled_adapter_keys(merged: Values, brought: Values, notices: list[str]) -> Values:
+    """The rank, alpha and modules that the run has. A stored adapter's cannot be changed."""
+    stored = {key: brought[key] for key in (RANK, ALPHA, MODULES) if key in brought}
+    as_written: Values = {}
+    if merged[RESTORE] and is_peft_folder(merged[RESTORE]):
+        folder = PeftFolder(merged[RESTORE])
+        config = freeze(merged)
+        checks.check_layers(config)
+        stored = folder.lora_keys(model_spec(config), config.decoder_block)
+        as_written = {RANK: folder.options.values["r"], ALPHA: folder.options.values["lora_alpha"]}
+        if ignored := folder.options.ignored:
+            notices.append(f"These options of {folder.name} have no effect here: {', '.join(ignored)}.")
+    if not stored:
+        rank = merged[RANK] or _DEFAULT_RANK
+        return {RANK: rank, ALPHA: merged[ALPHA] or float(rank)} if merged[ENABLE] else {}
+
+    for key in (RANK, ALPHA):
+        if merged[key] not in (0, as_written.get(key)) and not math.isclose(merged[key], stored[key]):
+            raise ConfigError(
+                f"{key}={merged[key]:g}, but the adapter named has {as_written.get(key, stored[key]):g}. "
+                "Leave the key out. To train a new adapter on top of that one, first merge it with export_hf."
+            )
+    if merged[MODULES] not in ("", stored[MODULES]):
+        notices.append(f"{MODULES} has no effect: the adapter named brings its own modules.")
+    return stored
