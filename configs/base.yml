@@ -148,7 +148,7 @@ rl.num_generations: 2  # [>= 2] Completions sampled for each prompt, which are j
 teacher_overrides: {}  # The teacher's keys, such as `hf_model` or `load_parameters_path`. `student_overrides` holds the run's own, if you like to nest them too.
 distill_alpha: 0.5  # [>= 0, <= 1] Weight of the divergence from the teacher. The rest goes to the data's own targets.
 distill_alpha_end: -1.0  # [>= 0, <= 1, or -1] Its value at the end of `distill_alpha_schedule`.
-distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over the length of the learning rate's schedule.
+distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over `learning_rate_schedule_steps`, or else `steps`.
 distill_temperature: 1.0  # [> 0] Divides both models' logits in the divergence.
 distill_temperature_end: -1.0  # [> 0, or -1] Its value at the end of `distill_temperature_schedule`.
 distill_temperature_schedule: "constant"  # [constant | linear | cosine] How it moves.

@@ -11,7 +11,7 @@ from typing import Any
 from absl import logging
 from ml_collections import FrozenConfigDict
 
-from maxtrain.config import files, plugins, values
+from maxtrain.config import files, plugins, teacher, values
 from maxtrain.config.merging import merged_config
 from maxtrain.config.saving import to_dict
 from maxtrain.config.schema import all_keys
@@ -39,8 +39,9 @@ def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[Fr
     in_file = values.merge(*(values.typed(given, str(path)) for path, given in chain))
     on_line = values.merge(*(values.typed(override) for override in overrides), values.typed(keywords))
     on_line["plugins"] = loaded
-    config, about_keys = merged_config(in_file, on_line, name)
-    return config, [*notices, *about_keys]
+    lent = teacher.lent_to_student(values.merge(in_file, on_line))
+    config, about_keys = merged_config(in_file, on_line, name, lent)
+    return config, [*notices, *about_keys, *teacher.check_teacher(config)]
 
 
 def _split_arguments(arguments: list[str]) -> tuple[str, list[Values]]:

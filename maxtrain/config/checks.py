@@ -1,5 +1,6 @@
 """Refuses combinations of keys that cannot run."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from ml_collections import FrozenConfigDict
 
 from maxtrain.config import maxtext
+from maxtrain.config.schema import all_keys
 from maxtrain.errors import ConfigError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime.mesh_shape import MeshSettings
@@ -15,7 +17,7 @@ _ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text
 
 
 def check(config: FrozenConfigDict) -> None:
-    rules = _heads, _layers, _experts, _run, _inference, _not_built
+    rules = _heads, _layers, _experts, _run, _distillation, _inference, _not_built
     _refuse(*(problem for rule in rules for problem in rule(config)))
     model_spec(config)
     MeshSettings.of(config).check()
@@ -102,6 +104,17 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
                 yield f"{name}: {pattern!r} is not a regular expression ({error})."
 
 
+def _distillation(c: FrozenConfigDict) -> Iterator[str]:
+    has_length = c.learning_rate_schedule_steps > 0 or c.steps != all_keys()["steps"].default
+    for name in ("distill_alpha", "distill_temperature"):
+        if c.objective != "distillation" or c[f"{name}_schedule"] == "constant":
+            continue
+        if c[f"{name}_end"] == -1:
+            yield f"{_show(c, f'{name}_schedule')} needs {name}_end."
+        if not has_length:
+            yield f"{_show(c, f'{name}_schedule')} needs the run's length. Set steps."
+
+
 def _inference(c: FrozenConfigDict) -> Iterator[str]:
     for name, allowed in {"kv_quant_axis": ("heads_and_dkv", "dkv"), "kv_quant_dtype": ("int8",)}.items():
         if c.quantize_kvcache and c[name] not in allowed:
@@ -120,4 +133,4 @@ def _inference(c: FrozenConfigDict) -> Iterator[str]:
 def _not_built(c: FrozenConfigDict) -> Iterator[str]:
     for name, neutral in maxtext.NEUTRAL_ONLY.items():
         if c[name] not in (neutral, -1):
-            yield f"{_show(c, name)} is not supported. The only value is {str(neutral).lower()}."
+            yield f"{_show(c, name)} is not supported. The only value is {json.dumps(neutral)}."

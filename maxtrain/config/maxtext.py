@@ -33,6 +33,10 @@ NEUTRAL_ONLY: dict[str, Any] = {
     },
     "optimizer_memory_host_offload": False,
     "checkpoint_is_quantized": False,
+    "distill_beta": 0.0,
+    "distill_beta_end": 0.0,
+    "distill_beta_schedule": "constant",
+    "offline_data_dir": "",
 }
 
 # Other names for our keys.
@@ -45,6 +49,8 @@ ALIASES = {
 
 def foreign_key(name: str) -> Key:
     """One of `NO_EFFECT` or `NEUTRAL_ONLY`."""
-    if name in NEUTRAL_ONLY:
+    if name.endswith("_parallelism"):
         return Key(name, NEUTRAL_ONLY[name], above=0, also=-1)
+    if name in NEUTRAL_ONLY:
+        return Key(name, NEUTRAL_ONLY[name])
     return Key(name, NO_EFFECT[name], at_least=1 if name == "num_vocab_tiling" else 0)

@@ -20,11 +20,16 @@ from maxtrain.settings import freeze
 Values = dict[str, Any]
 
 
-def merged_config(in_file: Values, on_line: Values, name: str) -> tuple[Config, list[str]]:
-    """The config and the notices for its user. Both sets of keys are typed, and `name` is the file's."""
+def merged_config(
+    in_file: Values, on_line: Values, name: str, lent: Values | None = None
+) -> tuple[Config, list[str]]:
+    """The config and the notices for its user. Both sets of keys are typed, and `name` is the file's.
+
+    `lent` holds the keys that stand in for some defaults.
+    """
     notices: list[str] = []
     asked = values.merge(in_file, on_line)
-    defaults = values.typed(default_values())
+    defaults = values.typed(default_values()) | (lent or {})
     brought = _brought(asked)
     preset = _preset(asked, brought)
     below = values.merge(maxtext.NO_EFFECT, maxtext.NEUTRAL_ONLY, defaults, preset, brought, in_file)

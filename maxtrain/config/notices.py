@@ -8,7 +8,7 @@ from ml_collections import FrozenConfigDict
 
 from maxtrain import registered
 from maxtrain.config import maxtext, values
-from maxtrain.config.schema import architecture_keys
+from maxtrain.config.schema import all_keys, architecture_keys
 from maxtrain.errors import ConfigError
 from maxtrain.layers.specs import ModelSpec
 from maxtrain.models.registry import model_spec
@@ -51,6 +51,25 @@ def _unused_by_architecture(config: FrozenConfigDict, unasked: dict[str, Any]) -
     return list(unused)
 
 
+def _unused_by_objective(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
+    algorithm = f"with dpo.algo={c.dpo.algo}"
+    return [
+        (c.objective != "dpo", "without objective=dpo", _section("Preferences")),
+        (c.objective == "dpo", "with objective=dpo", "z_loss_multiplier packing max_segments_per_seq"),
+        (c.dpo.algo == "orpo", algorithm, "dpo.dpo_beta"),
+        (c.dpo.algo != "orpo", algorithm, "dpo.orpo_lambda"),
+        (c.dpo.algo != "simpo", algorithm, "dpo.simpo_gamma"),
+        (c.dpo.algo not in ("dpo", "simpo"), algorithm, "dpo.dpo_label_smoothing"),
+        (c.objective != "distillation", "without objective=distillation", _section("Distillation")),
+        (c.distill_alpha_schedule == "constant", "on a constant schedule", "distill_alpha_end"),
+        (c.distill_temperature_schedule == "constant", "on a constant schedule", "distill_temperature_end"),
+    ]
+
+
+def _section(name: str) -> str:
+    return " ".join(key.name for key in all_keys().values() if key.section == name)
+
+
 def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
     """Whether a feature is off, the words for that, and its keys."""
     no_files = not (c.dataset_path or c.eval_dataset_path)
@@ -73,6 +92,7 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
         (c.opt_type in registered.ROWS["opt_type"], f"with opt_type={c.opt_type}", "mu_dtype"),
         (c.opt_type != "muon", "without opt_type=muon", "muon_beta muon_weight_decay muon_consistent_rms"),
         (not c.enable_dropout, "with enable_dropout=false", "dropout_rate"),
+        *_unused_by_objective(c),
         (dense, "on a model without experts", "load_balance_loss_weight capacity_factor"),
         (not c.enable_checkpointing, "without checkpoints", "checkpoint_period max_num_checkpoints_to_keep"),
         (not c.profiler, "without profiler=xplane", "skip_first_n_steps_for_profiler profiler_steps"),

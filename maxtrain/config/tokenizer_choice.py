@@ -12,7 +12,7 @@ from maxtrain.config.model_tokens import with_models_tokens
 from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer
 from maxtrain.data.tokenizers.encoding import EncodingSettings
-from maxtrain.errors import CheckpointError, DataError
+from maxtrain.errors import CheckpointError, ConfigError, DataError
 from maxtrain.runtime import process
 
 _PROBE = "Two tokenizers that agree on this line, digits (3.14159) and Ünïcödé 字 included, are one.\n"
@@ -94,6 +94,18 @@ def for_saving(config: Config) -> Tokenizer | None:
             f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size={config.vocab_size}."
         )
     return tokenizer
+
+
+def check_shared(student: Config, teacher: Config) -> None:
+    """The teacher reads the student's ids, so they must mean the same to both. Added tokens may differ."""
+    taught = named(teacher) if teacher.tokenizer_path != student.tokenizer_path else None
+    own = named(student) if taught else None
+    if own and taught and own.encode(_PROBE) != taught.encode(_PROBE):
+        raise ConfigError(
+            f"The teacher's tokenizer ({teacher.tokenizer_path}) is not the student's "
+            f"({student.tokenizer_path or student.tokenizer_type}). Distillation compares the two models id "
+            "by id, so they must share one."
+        )
 
 
 def size_to_cover(config: Config) -> int:

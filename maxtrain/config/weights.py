@@ -8,7 +8,7 @@ from maxtrain.config.hf_sizes import check_sizes
 from maxtrain.config.schema import all_keys, architecture_keys, default_values
 from maxtrain.errors import ConfigError
 
-_TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tiktoken_encoding", "add_bos", "add_eos")
+TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tiktoken_encoding", "add_bos", "add_eos")
 
 
 def brought_by_weights(asked: dict[str, Any]) -> dict[str, Any]:
@@ -30,9 +30,7 @@ def brought_by(known: dict[str, Any], asked: dict[str, Any], origin: str) -> dic
     # Only these are taken, so that stored weights can set neither `plugins` nor `env`.
     architecture = architecture_keys()
     brought = {name: defaults[name] for name in architecture}
-    brought |= {
-        name: known[name] for name in ("model_name", *architecture, *_TOKENIZER_KEYS) if name in known
-    }
+    brought |= {name: known[name] for name in ("model_name", *architecture, *TOKENIZER_KEYS) if name in known}
     if asked.get("tokenizer_path"):
         brought.pop("tokenizer_type", None)
         brought.pop("tiktoken_encoding", None)

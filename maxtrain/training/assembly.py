@@ -15,6 +15,8 @@ from maxtrain.data.formats import TextFormat
 from maxtrain.data.packing import LOSS_WEIGHTS
 from maxtrain.errors import ConfigError
 from maxtrain.objectives import NextToken
+from maxtrain.objectives.distillation import Distillation
+from maxtrain.objectives.dpo import Dpo
 from maxtrain.rules import Rules
 from maxtrain.runtime.mesh import global_batch
 from maxtrain.training import update_rules
@@ -25,7 +27,7 @@ from maxtrain.training.optimizer import NamedOptimizer, UpdateRule
 from maxtrain.training.step import StepSettings, TrainStep
 
 _BUNDLED: dict[str, dict[str, Any]] = {
-    "objective": {NextToken.name: NextToken},
+    "objective": {row.name: row for row in (NextToken, Dpo, Distillation)},
     "data_format": {TextFormat.name: TextFormat},
     "opt_type": update_rules.BUNDLED,
 }

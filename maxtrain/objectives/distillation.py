@@ -1,0 +1,89 @@
+"""Distillation: the model learns a teacher's distribution over each next token, beside the data's own."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from maxtrain.api import Batch, Config, Sums
+from maxtrain.config import tokenizer_choice
+from maxtrain.config.teacher import teacher_config
+from maxtrain.objectives.heads import divergence
+from maxtrain.objectives.language import balance_loss
+from maxtrain.objectives.next_token import NextToken
+
+
+@dataclass(frozen=True)
+class _Annealed:
+    """A value that moves from `start` to `end` over the first `steps`."""
+
+    start: float
+    end: float
+    shape: str
+    steps: int
+
+    @classmethod
+    def of(cls, config: Config, key: str) -> Self:
+        steps = (
+            config.learning_rate_schedule_steps if config.learning_rate_schedule_steps > 0 else config.steps
+        )
+        return cls(config[key], config[f"{key}_end"], config[f"{key}_schedule"], steps)
+
+    def at(self, step: Array | int) -> Array | float:
+        if self.shape == "constant":
+            return self.start
+        progress = jnp.minimum(step / self.steps, 1)
+        if self.shape == "cosine":
+            progress = (1 - jnp.cos(jnp.pi * progress)) / 2
+        return self.start + (self.end - self.start) * progress
+
+
+class Distillation(NextToken):
+    """Evaluation uses the first step's alpha and temperature, so that its losses can be compared."""
+
+    name = "distillation"
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        teacher = teacher_config(config)
+        if not config.dry_run:
+            tokenizer_choice.check_shared(config, teacher)
+        self.companions = {"teacher": teacher}
+        self._alpha = _Annealed.of(config, "distill_alpha")
+        self._temperature = _Annealed.of(config, "distill_temperature")
+        self._step: Array | int = 0
+
+    def at_step(self, step: Array) -> Self:
+        other = copy.copy(self)
+        other._step = step
+        return other
+
+    def loss(
+        self, models: Mapping[str, Any], batch: Batch, key: Array | None, count: Array
+    ) -> tuple[Array, Sums]:
+        hidden, layers = self.hidden(models["model"], batch, key)
+        # Only synthetic data has ids that the teacher lacks. Any other is refused as it is read.
+        known_ids = jnp.minimum(batch["inputs"], models["teacher"].spec.vocab_size - 1)
+        teacher_hidden, _ = self.hidden(models["teacher"], batch | {"inputs": known_ids}, None)
+        parts = divergence(
+            (models["model"], hidden),
+            (models["teacher"], teacher_hidden),
+            batch["targets"],
+            self.target_weights(batch) / count,
+            alpha=self._alpha.at(self._step),
+            temperature=self._temperature.at(self._step),
+            z_multiplier=self.z_loss_multiplier,
+            sparse="loss_weights" in batch,
+        )
+        balance = balance_loss(layers, self.load_balance_loss_weight, count)
+        sums = {
+            "divergence": parts.divergence,
+            "lm_loss": parts.cross_entropy,
+            "z_loss": parts.z_loss,
+            "moe_lb_loss": balance,
+            "layers": layers,
+        }
+        return parts.loss + balance, sums
