@@ -128,6 +128,10 @@ abort_on_nan_loss: true  # Stop when the loss or the weights are not finite.
 
 ## Conversations
 use_sft: false  # Train on conversations, through a chat template, and not on plain text.
+sft_train_on_completion_only: false  # Count only the replies in the loss, each through its end-of-turn token. `sft.yml` turns it on.
+chat_template: ""  # Jinja text that replaces the tokenizer's chat template. The run stores it.
+chat_template_path: ""  # The same from a file: Jinja, or JSON with a `chat_template` field.
+chat_template_kwargs: {}  # Extras for the template, such as `chat_template_kwargs.enable_thinking=false`. The run stores them.
 
 ## Adapters
 lora.enable_lora: false  # Freeze the model, and train a low-rank adapter beside its matrices.
@@ -190,7 +194,7 @@ dataset_name: "c4/en:3.1.0"  # tfds: the dataset under `dataset_path`.
 eval_dataset_name: ""  # tfds: the dataset to evaluate on; `dataset_name` if unset.
 train_split: "train"  # tfds and hf: the split to train on.
 eval_split: "validation"  # tfds and hf: the split to evaluate on.
-train_data_columns: ["text"]  # The column that holds the text or the token ids.
+train_data_columns: ["text"]  # The column that holds the text or the token ids. For conversations and pairs, those to read in place of the usual ones.
 eval_data_columns: []  # The same for evaluation; `train_data_columns` if empty.
 hf_path: ""  # hf: a dataset's hub name or folder, or a file format such as `parquet`.
 hf_name: ""  # hf: the dataset's configuration.

@@ -6,9 +6,10 @@ maxtrain's own are written against these classes too. docs/extending.md has an e
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 from ml_collections import FrozenConfigDict
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from flax import nnx
     from jax import Array
 
+    from maxtrain.data.tokenizers import Tokenizer
     from maxtrain.layers.execution import Execution
     from maxtrain.models.hf_form import HfForm
 
@@ -127,6 +129,8 @@ class Format(abc.ABC):
     columns: tuple[str, ...] | None = None  # those that `encode` reads; None is all
     token_shape: tuple[int, ...] = (1,)  # the tokens of one row, for FLOPs and tokens a second
     packed: bool = False  # whether a row may hold several documents
+    needs_tokenizer: bool = False  # if so, `encode` finds the run's in `tokenizer`
+    tokenizer: Tokenizer
 
     @abc.abstractmethod
     def encode(self, record: Mapping[str, Any]) -> Any:
@@ -135,6 +139,28 @@ class Format(abc.ABC):
     def complete(self, rows: Mapping[str, Any]) -> Mapping[str, Any]:
         """Adds the fields that a user's own feed may leave out of a batch."""
         return rows
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """May add to a tokenizer what the run should store with it. A resumed run has the stored one."""
+        return None
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
+        """The copy that encodes, for a format that `needs_tokenizer`."""
+        other = copy.copy(self)
+        other.tokenizer = tokenizer
+        return other
+
+    def for_evaluation(self) -> Self:
+        """The format that reads the evaluation data, which may have other columns."""
+        return self
+
+    def built_in_records(self, held_out: bool) -> Sequence[Mapping[str, Any]] | None:
+        """The records to read when no data is named, or None if there are none."""
+        return None
+
+    def random_row(self, seed: int, index: int) -> Any:
+        """Row `index` of `dataset_type=synthetic`, as an array for each field, or None if there is none."""
+        return None
 
 
 class Feed(Protocol):

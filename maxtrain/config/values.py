@@ -1,6 +1,7 @@
 """Gives each value its key's type, whether it came from YAML, the command line or Python."""
 
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -19,7 +20,11 @@ _FALSE = ("false", "no", "off", "0")
 _NOTHING = ("", "none", "null")
 _NULLABLE = ("add_bos", "add_eos")  # null is the tokenizer's own rule
 _LONGEST_LIST = 4096
-_MAPPINGS = ("env", "teacher_overrides")  # keys whose own entries are merged one by one
+_MAPPINGS = (
+    "env",
+    "teacher_overrides",
+    "chat_template_kwargs",
+)  # keys whose own entries are merged one by one
 _STUDENT = "student_overrides"  # MaxText's distillation nests the run's own keys under this
 _NOT_FOR_A_TEACHER = ("env", "plugins", "hf_access_token", "teacher_overrides")
 _BATCH_SIZES = ("per_device_batch_size", "eval_per_device_batch_size")
@@ -90,7 +95,7 @@ def flattened(config: Config) -> dict[str, Any]:
         elif name == "teacher_overrides":
             flat[name] = flattened(value)
         else:
-            flat[name] = value.to_dict() if name == "env" else value
+            flat[name] = value.to_dict() if name in _MAPPINGS else value
     return {name: list(value) if isinstance(value, tuple) else value for name, value in flat.items()}
 
 
@@ -121,6 +126,8 @@ def convert(key: Key, value: Any) -> Any:
         return _list(key, value)
     if key.name == "teacher_overrides":
         return _teachers_keys(value)
+    if key.name == "chat_template_kwargs":
+        return _template_variables(value)
     if isinstance(key.default, dict):
         return _environment(value)
     return _text(key, value)
@@ -205,6 +212,18 @@ def _teachers_keys(value: Any) -> dict[str, Any]:
         if name.partition(".")[0] in _NOT_FOR_A_TEACHER:
             raise ConfigError(f"teacher_overrides takes no {name}: the teacher shares the run's own.")
     return typed(given, "teacher_overrides")
+
+
+def _template_variables(value: Any) -> dict[str, Any]:
+    """A template would take the text `false` for true, so the command line's words are read as JSON."""
+    variables = {}
+    for name, setting in _mapping("chat_template_kwargs", value).items():
+        if not name.isidentifier() or not isinstance(setting, str | int | float | None):
+            raise ConfigError(f"chat_template_kwargs: {name} must be a name with one value, such as false.")
+        if isinstance(setting, str) and re.fullmatch(r"(?i)true|false|null|-?(0|[1-9]\d*)(\.\d+)?", setting):
+            setting = json.loads(setting.lower())
+        variables[name] = setting
+    return variables
 
 
 def _environment(value: Any) -> dict[str, str]:

@@ -14,16 +14,14 @@ import numpy as np
 
 from maxtrain.api import Format
 from maxtrain.data import position as positions
-from maxtrain.data.formats import TextFormat
+from maxtrain.data.formats import PackedFormat
 from maxtrain.data.order import Cursor, OrderSettings, host_streams
-from maxtrain.data.packing import Packer, Row, RowMaker, WholeRows
+from maxtrain.data.packing import EpochOf, PackingOptions, Row, RowMaker, WholeRows
 from maxtrain.data.position import Position
-from maxtrain.data.readers import builtin
 from maxtrain.data.sources import Source
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.data.tokenizers.encoding import EncodingSettings, encode_documents
 from maxtrain.errors import DataError
-from maxtrain.settings import Settings
 
 # An array for each field of the format, with the rows as its first axis. In text, segment 0 is padding.
 Batch = dict[str, np.ndarray]
@@ -33,15 +31,6 @@ _BATCHES_AHEAD = 4
 _ROWS_PER_STREAM = 8
 _MAX_STREAMS = 64
 _SMALL_DATA_BYTES = 16 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class PackingSettings(Settings):
-    """The keys that decide how documents are laid out in rows."""
-
-    max_target_length: int
-    max_segments_per_seq: int
-    synthetic_documents_per_row: int
 
 
 class HostRows(NamedTuple):
@@ -56,25 +45,19 @@ class RowRecipe:
     """Everything that turns a stream's examples into rows."""
 
     format: Format
-    tokenizer: Tokenizer | None
+    tokenizer: Tokenizer | None  # For documents that are still text.
     encoding: EncodingSettings
-    packing: PackingSettings
     weighted: bool  # Whether rows of text have loss weights.
 
-    def row_maker(self, examples: Iterator[tuple[Any, Any]], fill: bool) -> RowMaker:
+    def row_maker(
+        self, examples: Iterator[tuple[Any, Any]], fill: bool, epoch_of: EpochOf = lambda place: 0
+    ) -> RowMaker:
         """`examples` come each with its place in the data. `Packer` says what `fill` does."""
-        if not isinstance(self.format, TextFormat):
+        if not isinstance(self.format, PackedFormat):
             return WholeRows(examples, self.format.fields)
         if self.tokenizer is not None:
             examples = encode_documents(examples, self.tokenizer, self.encoding)
-        length = self.packing.max_target_length
-        if not self.format.packed:
-            max_segments = 1
-        elif self.packing.max_segments_per_seq > 0:
-            max_segments = self.packing.max_segments_per_seq
-        else:
-            max_segments = length
-        return Packer(examples, length=length, max_segments=max_segments, fill=fill, weighted=self.weighted)
+        return self.format.row_maker(examples, PackingOptions(fill, self.weighted, epoch_of))
 
 
 class ReadAhead(Generic[Item]):
@@ -118,7 +101,7 @@ def for_training(
     for stream in host_streams(indices, stream_count, order.seed, sources, wide=positions.is_wide(start)):
         cursors, used = positions.read_stream(start, stream.index)
         examples = stream.mix(sources, cursors, order.num_epoch)
-        maker = recipe.row_maker(examples, fill=True)
+        maker = recipe.row_maker(examples, fill=True, epoch_of=_epoch_of)
         maker.place = cursors
         maker.used = used
         makers[stream.index] = maker
@@ -159,17 +142,16 @@ def for_evaluation(
         yield batch
 
 
-def synthetic(
-    recipe: RowRecipe, seed: int, host: HostRows, start: Position
-) -> Iterator[tuple[Batch, Position]]:
+def synthetic(format: Format, seed: int, host: HostRows, start: Position) -> Iterator[tuple[Batch, Position]]:
     """One batch of random tokens, over and over: it costs nothing, and a model can learn it."""
-    length = recipe.packing.max_target_length
-    per_row = recipe.packing.synthetic_documents_per_row
-    documents = builtin.random_tokens(seed, host.rows, length, recipe.encoding.vocab_size, per_row)
-    packer = Packer(enumerate(documents), length=length, max_segments=per_row, fill=False)
-    batch, _ = _stack([packer.next_row() for _ in host.rows])
+    batch, _ = _stack([(format.random_row(seed, row), 1) for row in host.rows])
     for number in itertools.count(start["batches"]):
         yield {name: array.copy() for name, array in batch.items()}, {**start, "batches": number + 1}
+
+
+def _epoch_of(cursors: Sequence[Cursor]) -> int:
+    """A mixture's epoch is that of the source that is furthest behind."""
+    return min(cursor.epoch for cursor in cursors)
 
 
 def _streams_that_feed(host: HostRows, stream_count: int) -> range:

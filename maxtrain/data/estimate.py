@@ -132,6 +132,6 @@ def _count_rows(examples: list[Example], recipe: RowRecipe) -> Fraction:
     for row in itertools.takewhile(holds_data, rows):
         count += 1
         last = row
-    if last is not None and recipe.format.packed and "segment_ids" in last:
+    if last is not None and maker.carries_over:
         count -= Fraction(int((last["segment_ids"] == 0).sum()), last["segment_ids"].size)
     return count

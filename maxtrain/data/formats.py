@@ -1,11 +1,12 @@
 """How a format turns records into examples.
 
-`TextFormat` gives documents, which are then tokenized and packed. Any other `Format` gives whole rows.
+A `PackedFormat` gives documents, and lays them out in rows itself. Any other `Format` gives whole rows.
 """
 
+import abc
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
@@ -13,17 +14,75 @@ import numpy as np
 
 from maxtrain.api import Config, Field, Format
 from maxtrain.data import masks
-from maxtrain.data.packing import FIELDS, Row
+from maxtrain.data.packing import FIELDS, LOSS_WEIGHTS, Packer, PackingOptions, Row, RowMaker, row_of
+from maxtrain.data.readers import builtin
 from maxtrain.data.readers.shards import BareDocument, Document, warn_once
 from maxtrain.errors import DataError
 from maxtrain.rules import Rules
 
-Example = Document | Row
+Example = Any  # A row, or a document of a `PackedFormat`.
 
 __all__ = ["TextFormat"]
 
 
-class TextFormat(Format):
+class PackedFormat(Format):
+    """A format whose `encode` gives a document of any length, and whose rows of tokens may hold several."""
+
+    def __init__(self, config: Config) -> None:
+        self._length = config.max_target_length
+        self.token_shape = (self._length,)
+        self.fields = dict.fromkeys(FIELDS, Field(self.token_shape, "int32", ("length",)))
+        self._random_documents = config.synthetic_documents_per_row
+        fills_rows = config.dataset_type == "synthetic" and self._random_documents == 1
+        self.packed = config.packing and not fills_rows and config.max_segments_per_seq != 1
+        self._segment_limit = config.max_segments_per_seq
+        self._vocab_size = config.vocab_size
+
+    @property
+    def _max_segments(self) -> int:
+        if not self.packed:
+            return 1
+        return self._segment_limit if self._segment_limit > 0 else self._length
+
+    @abc.abstractmethod
+    def to_document(self, encoded: Any, record: Mapping[str, Any], vocab_size: int) -> Any:
+        """What `encode` gave for the record, checked, as `row_maker` takes it. Raises `ValueError`."""
+
+    @abc.abstractmethod
+    def row_maker(self, documents: Iterator[tuple[Any, Any]], options: PackingOptions) -> RowMaker:
+        """Lays out the documents of one stream, each of which comes with its place in the data."""
+
+    def random_row(self, seed: int, index: int) -> Row:
+        rows = range(index, index + 1)
+        documents = builtin.random_tokens(seed, rows, self._length, self._vocab_size, self._random_documents)
+        return row_of(documents, self._length, weighted=LOSS_WEIGHTS in self.fields)
+
+    def complete(self, rows: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Without `segment_ids` each row is one document. `positions` count from each document's start."""
+        if "inputs" not in rows or "targets" not in rows:
+            return rows  # The caller names what is missing.
+        for name in ("inputs", "targets"):
+            ids = np.asarray(rows[name])
+            if ids.size and (ids.min() < 0 or ids.max() >= self._vocab_size):
+                raise DataError(
+                    f"The feed's {name} run from {ids.min()} to {ids.max()}, "
+                    f"but vocab_size={self._vocab_size}."
+                )
+        segment_ids = np.asarray(rows.get("segment_ids", np.ones(np.shape(rows["inputs"]), np.int32)))
+        is_real = segment_ids != 0
+        is_start = is_real & (np.diff(segment_ids, prepend=0) != 0)
+        if not self.packed and is_start[..., 1:].any():
+            raise DataError("The feed packs documents, or pads before one. That needs packing=true.")
+        index = np.arange(segment_ids.shape[-1], dtype=np.int32)
+        latest_start = np.maximum.accumulate(np.where(is_start, index, 0), axis=-1)
+        positions = np.where(is_real, index - latest_start, 0)
+        defaults = {"segment_ids": segment_ids, "positions": positions}
+        if LOSS_WEIGHTS in self.fields:
+            defaults[LOSS_WEIGHTS] = is_real
+        return {**defaults, **rows}
+
+
+class TextFormat(PackedFormat):
     """Its `encode` gives a document and not a row: the loader tokenizes documents, and packs them.
 
     A subclass may override `encode` alone. It then gets every column, unless it sets `columns`.
@@ -32,13 +91,9 @@ class TextFormat(Format):
     name = "text"
 
     def __init__(self, config: Config) -> None:
-        self.token_shape = (config.max_target_length,)
-        self.fields = dict.fromkeys(FIELDS, Field(self.token_shape, "int32", ("length",)))
-        fills_rows = config.dataset_type == "synthetic" and config.synthetic_documents_per_row == 1
-        self.packed = config.packing and not fills_rows and config.max_segments_per_seq != 1
+        super().__init__(config)
         self._column = config.train_data_columns[0]
         self._evaluation_column = (config.eval_data_columns or config.train_data_columns)[0]
-        self._vocab_size = config.vocab_size
         self._reads_masks = Rules.of(config).reads_masks
 
     def encode(self, record: Mapping[str, Any]) -> Any:
@@ -68,26 +123,67 @@ class TextFormat(Format):
         other._column = self._evaluation_column
         return other
 
-    def complete(self, rows: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Without `segment_ids` each row is one document. `positions` count from each document's start."""
-        if "inputs" not in rows or "targets" not in rows:
-            return rows  # The caller names what is missing.
-        for name in ("inputs", "targets"):
-            ids = np.asarray(rows[name])
-            if ids.size and (ids.min() < 0 or ids.max() >= self._vocab_size):
-                raise DataError(
-                    f"The feed's {name} run from {ids.min()} to {ids.max()}, "
-                    f"but vocab_size={self._vocab_size}."
-                )
-        segment_ids = np.asarray(rows.get("segment_ids", np.ones(np.shape(rows["inputs"]), np.int32)))
-        is_real = segment_ids != 0
-        is_start = is_real & (np.diff(segment_ids, prepend=0) != 0)
-        if not self.packed and is_start[..., 1:].any():
-            raise DataError("The feed packs documents, or pads before one. That needs packing=true.")
-        index = np.arange(segment_ids.shape[-1], dtype=np.int32)
-        latest_start = np.maximum.accumulate(np.where(is_start, index, 0), axis=-1)
-        positions = np.where(is_real, index - latest_start, 0)
-        return {"segment_ids": segment_ids, "positions": positions, **rows}
+    def to_document(self, encoded: Any, record: Mapping[str, Any], vocab_size: int) -> Document:
+        if isinstance(encoded, str | bytes) or not reads_masks(self):
+            return _as_document(encoded, vocab_size)
+        return _as_masked_document(encoded, record, vocab_size)
+
+    def row_maker(self, documents: Iterator[tuple[Any, Any]], options: PackingOptions) -> RowMaker:
+        return Packer(
+            documents,
+            length=self._length,
+            max_segments=self._max_segments,
+            fill=options.fill,
+            weighted=options.weighted,
+        )
+
+
+class RecordText(TextFormat):
+    """Reads all the text in another format's records, before there is a tokenizer for that format."""
+
+    def __init__(self, config: Config, format: Format) -> None:
+        super().__init__(config)
+        self.columns = format.columns
+        self._format = format
+
+    def encode(self, record: Mapping[str, Any]) -> str:
+        text = "\n".join(_texts_in(dict(record)))
+        return text.encode(errors="replace").decode()
+
+    def built_in_records(self, held_out: bool) -> Sequence[Mapping[str, Any]] | None:
+        records = self._format.built_in_records(held_out)
+        if records is None:
+            raise no_data_for(self._format, "built-in")
+        return records
+
+
+class RandomRows(Format):
+    """Another format's synthetic rows, as a dataset whose records are their numbers."""
+
+    def __init__(self, format: Format, seed: int) -> None:
+        if format.random_row(seed, 0) is None:
+            raise no_data_for(format, "synthetic")
+        self.fields = format.fields
+        self._format = format
+        self._seed = seed
+
+    def encode(self, record: Mapping[str, Any]) -> Any:
+        return self._format.random_row(self._seed, record["row"])
+
+
+def no_data_for(format: Format, kind: str) -> DataError:
+    return DataError(
+        f"{type(format).__name__} makes its rows from the records of a dataset, and {kind} data "
+        "has none. Name one with dataset_path, and leave dataset_type unset."
+    )
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 def reads_masks(format: Format) -> bool:
@@ -121,8 +217,7 @@ def columns_to_read(format: Format, found: Sequence[str]) -> Sequence[str]:
 
 def to_example(format: Format, record: Mapping[str, Any], vocab_size: int) -> Example | None:
     """What the format makes of a record, checked; None if it leaves the record out. Raises `ValueError`."""
-    is_text = isinstance(format, TextFormat)
-    if is_text:
+    if isinstance(format, PackedFormat):
         record = _with_strings(record)
     try:
         encoded = format.encode(record)
@@ -132,11 +227,9 @@ def to_example(format: Format, record: Mapping[str, Any], vocab_size: int) -> Ex
         ) from error
     if encoded is None:
         return None
-    if not is_text:
-        return _as_row(encoded, format)
-    if isinstance(encoded, str | bytes) or not reads_masks(format):
-        return _as_document(encoded, vocab_size)
-    return _as_masked_document(encoded, record, vocab_size)
+    if isinstance(format, PackedFormat):
+        return format.to_document(encoded, record, vocab_size)
+    return _as_row(encoded, format)
 
 
 def _with_strings(record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -156,15 +249,15 @@ def _as_document(value: Any, vocab_size: int) -> Document:
         value.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
         return value
 
-    return _in_vocabulary(_as_ids(value), vocab_size)
+    return in_vocabulary(_as_ids(value), vocab_size)
 
 
 def _as_masked_document(value: Any, record: Mapping[str, Any], vocab_size: int) -> np.ndarray:
     ids = _as_ids(value)
     if not any(name in record for name in masks.COLUMNS):
-        return _in_vocabulary(ids, vocab_size)
+        return in_vocabulary(ids, vocab_size)
     kept, is_target = masks.apply(ids, record)
-    kept = _in_vocabulary(kept, vocab_size)  # Padding may have any id.
+    kept = in_vocabulary(kept, vocab_size)  # Padding may have any id.
     return np.where(is_target, kept, ~kept)
 
 
@@ -177,7 +270,7 @@ def _as_ids(value: Any) -> np.ndarray:
     return ids
 
 
-def _in_vocabulary(ids: np.ndarray, vocab_size: int) -> np.ndarray:
+def in_vocabulary(ids: np.ndarray, vocab_size: int) -> np.ndarray:
     outside = ids[(ids < 0) | (ids >= vocab_size)]
     if outside.size:
         problem = f"token id {outside[0]} is outside the vocabulary (vocab_size={vocab_size})"

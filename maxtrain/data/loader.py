@@ -10,8 +10,8 @@ from typing import Self
 from maxtrain.api import Config, Field, Format
 from maxtrain.data import batches, estimate
 from maxtrain.data import position as positions
-from maxtrain.data.batches import Batch, HostRows, PackingSettings, ReadAhead, RowRecipe
-from maxtrain.data.formats import TextFormat, reads_masks
+from maxtrain.data.batches import Batch, HostRows, ReadAhead, RowRecipe
+from maxtrain.data.formats import RandomRows, RecordText, TextFormat, reads_masks
 from maxtrain.data.order import OrderSettings, shuffled_once
 from maxtrain.data.packing import LOSS_WEIGHTS
 from maxtrain.data.position import Position, merge_positions
@@ -59,16 +59,27 @@ def batch_fields(config: Config, format: Format, evaluation: bool = False) -> di
     return fields
 
 
-def open_sources(config: Config, evaluation: bool = False, *, format: Format | None = None) -> list[Source]:
-    """The datasets that the config names. Raises `DataError` if one is missing, or starts badly."""
+def open_sources(
+    config: Config,
+    evaluation: bool = False,
+    *,
+    format: Format | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> list[Source]:
+    """The datasets that the config names. Raises `DataError` if one is missing, or starts badly.
+
+    For a format that needs a tokenizer and is given none, they yield the text of their records.
+    """
     selection = Selection(DatasetSettings.of(config), evaluation)
-    if format is None:
-        format = TextFormat(config)
-    if isinstance(format, TextFormat):
-        if selection.kind == "synthetic":
-            format = TextFormat(config)  # Random tokens have no columns for a subclass to read.
-        elif evaluation:
-            format = format.for_evaluation()
+    format = format or TextFormat(config)
+    if selection.kind == "synthetic":
+        if isinstance(format, TextFormat):
+            return selection.open(TextFormat(config))  # Random tokens have no columns for a subclass to read.
+        return selection.open(RandomRows(format, config.data_shuffle_seed))
+    if evaluation:
+        format = format.for_evaluation()
+    if format.needs_tokenizer:
+        format = format.with_tokenizer(tokenizer) if tokenizer else RecordText(config, format)
     return selection.open(format)
 
 
@@ -76,11 +87,18 @@ def prepare_tokenizer(
     config: Config, evaluation: bool = False, *, format: Format | None = None
 ) -> Tokenizer | None:
     """The tokenizer that the config names, or one trained on the training data. None if there is no text."""
-    if format is not None and not isinstance(format, TextFormat):
+    format = format or TextFormat(config)
+    if not (format.needs_tokenizer or isinstance(format, TextFormat)):
         return None
     sources = open_sources(config, evaluation, format=format)
     if not any(source.has_text for source in sources):
         return None
+    tokenizer = _tokenizer_for(config, sources, evaluation, format)
+    format.prepare_tokenizer(tokenizer)
+    return tokenizer
+
+
+def _tokenizer_for(config: Config, sources: Sequence[Source], evaluation: bool, format: Format) -> Tokenizer:
     settings = TokenizerSettings.of(config)
     encoding = EncodingSettings.of(config)
     if settings.tokenizer_path or settings.tokenizer_type not in ("", "sentencepiece"):
@@ -127,7 +145,7 @@ class TrainingData:
         position: Position | None = None,
         format: Format | None = None,
     ) -> None:
-        sources = open_sources(config, format=format)
+        sources = open_sources(config, format=format, tokenizer=tokenizer)
         recipe = _recipe(config, format, tokenizer, sources)
         order = OrderSettings.of(config)
         host = HostRows(batch_size, rows)
@@ -145,7 +163,7 @@ class TrainingData:
         self._position = start
 
         if is_synthetic:
-            self._batches = ReadAhead(batches.synthetic(recipe, order.data_shuffle_seed, host, start))
+            self._batches = ReadAhead(batches.synthetic(recipe.format, order.data_shuffle_seed, host, start))
         else:
             _check_stream_count(start["count"], batch_size)
             self._batches = ReadAhead(batches.for_training(sources, recipe, order, host, start))
@@ -177,8 +195,11 @@ def evaluation_batches(
     config: Config, tokenizer: Tokenizer | None, *, batch_size: int, rows: range, format: Format | None = None
 ) -> Iterator[Batch]:
     """Every evaluation document once. `documents` counts those that begin in each row."""
-    sources = open_sources(config, evaluation=True, format=format)
-    recipe = _recipe(config, format, tokenizer, sources, evaluation=True)
+    sources = open_sources(config, evaluation=True, format=format, tokenizer=tokenizer)
+    is_synthetic = Selection(DatasetSettings.of(config), evaluation=True).kind == "synthetic"
+    recipe = _recipe(
+        config, sources[0].format if is_synthetic else format, tokenizer, sources, evaluation=True
+    )
     interleave = config.eval_steps > 0 and Rules.of(config).interleaves_evaluation
     yield from batches.for_evaluation(sources, recipe, HostRows(batch_size, rows), interleave=interleave)
 
@@ -191,8 +212,9 @@ def _recipe(
     evaluation: bool = False,
 ) -> RowRecipe:
     """How rows are made, once the tokenizer is known to suit the data and the model."""
-    if format is not None and not isinstance(format, TextFormat):
-        tokenizer = None  # Such a format gives whole rows.
+    format = format or TextFormat(config)
+    if not (isinstance(format, TextFormat) or any(source.has_text for source in sources)):
+        tokenizer = None  # Such a format gives no text. Its sources do if it needs a tokenizer and has none.
     encoding = EncodingSettings.of(config)
     if not evaluation:
         encoding = encoding.for_training()
@@ -202,7 +224,7 @@ def _recipe(
     elif texts:
         raise DataError(f"{texts[0]} holds text but the run has no tokenizer; name one with tokenizer_path")
     weighted = any(source.chooses_targets for source in sources)
-    return RowRecipe(format or TextFormat(config), tokenizer, encoding, PackingSettings.of(config), weighted)
+    return RowRecipe(format, tokenizer, encoding, weighted)
 
 
 def _check_stream_count(stream_count: int, batch_size: int) -> None:

@@ -1,8 +1,8 @@
 """Lays examples out in rows. A document of n tokens gives n - 1 targets, however it is cut."""
 
 import abc
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,15 @@ FIELDS = ("inputs", "targets", "segment_ids", "positions")
 LOSS_WEIGHTS = "loss_weights"
 
 Row = dict[str, np.ndarray]  # An array for each field.
+EpochOf = Callable[[Any], int]  # The epoch of a place in the data.
+
+
+class PackingOptions(NamedTuple):
+    """What the loader tells a format that packs."""
+
+    fill: bool  # Whether a document may be cut to fill a row, as it is in training.
+    weighted: bool  # Whether documents come with labels.
+    epoch_of: EpochOf
 
 
 class RowMaker(abc.ABC):
@@ -23,6 +32,7 @@ class RowMaker(abc.ABC):
 
     place: Any = None
     used = 0
+    carries_over = False  # Whether the next epoch goes on in the last row of this one.
 
     @abc.abstractmethod
     def next_row(self) -> tuple[Row, int]:
@@ -68,6 +78,7 @@ class Packer(RowMaker):
         self._max_segments = max_segments
         self._fill = fill
         self._weighted = weighted
+        self.carries_over = max_segments > 1
         self._current: tuple[Any, np.ndarray | GrowingIds] | None = None
         self._positions = np.arange(length, dtype=np.int32)
 
@@ -111,6 +122,13 @@ class Packer(RowMaker):
 
     def _may_cut(self, ids: np.ndarray) -> bool:
         return self._fill and not (self._weighted and ids.min() < 0)
+
+
+def row_of(sequences: Sequence[np.ndarray], length: int, weighted: bool = True) -> Row:
+    """One row, of whole sequences that fit it together."""
+    packer = Packer(enumerate(sequences), length=length, max_segments=length, fill=False, weighted=weighted)
+    row, _ = packer.next_row()
+    return row
 
 
 def _unmark_context(row: Row) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Literal
 
 from maxtrain.api import Format
-from maxtrain.data.formats import TextFormat, columns_to_read
+from maxtrain.data.formats import RandomRows, TextFormat, columns_to_read, no_data_for
 from maxtrain.data.readers import builtin, catalogs
 from maxtrain.data.readers.files import check_found, open_files
-from maxtrain.data.readers.shards import ColumnChoice, InMemory, Shard, warn_once
+from maxtrain.data.readers.shards import ColumnChoice, InMemory, RecordsInMemory, Shard, warn_once
 from maxtrain.data.sources import Source
 from maxtrain.errors import DataError
 from maxtrain.rules import Rules
@@ -21,7 +21,7 @@ _SYNTHETIC_EVALUATION_ROWS = 32
 
 @dataclasses.dataclass(frozen=True)
 class DatasetSettings(Settings):
-    """The keys that name the data. The last three also shape synthetic data."""
+    """The keys that name the data. Those after the token also shape synthetic and built-in data."""
 
     dataset_type: str
     dataset_path: str
@@ -40,6 +40,13 @@ class DatasetSettings(Settings):
     max_target_length: int
     data_shuffle_seed: int
     rules: Rules
+    objective: str
+    use_sft: bool
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the keys choose plain text, and not conversations, pairs or prompts."""
+        return not self.use_sft and self.objective not in ("dpo", "grpo")
 
 
 class Selection:
@@ -84,7 +91,8 @@ class Selection:
                 return "synthetic (random tokens)"
             case "built-in":
                 part = "a held-out part of " if self._evaluation else ""
-                return f"{part}the built-in corpus (Python's manual and library); dataset_path names your own"
+                what = "corpus (Python's manual and library)" if self._settings.reads_text else "questions"
+                return f"{part}the built-in {what}; dataset_path names your own"
             case "hf":
                 return f"Hugging Face dataset {self._settings.hf_path}, {self._hf_files or self._split}"
         if self._settings.dataset_type == "tfds" and not self._has_own_path:
@@ -114,17 +122,21 @@ class Selection:
             ]
         if self.kind == "hf":
             return [Source(self.describe(), self._open_hf(), format, vocab_size)]
-        if not isinstance(format, TextFormat):
-            raise DataError(
-                f"{type(format).__name__} makes its rows from the records of a dataset, and {self.kind} data "
-                "has none. Name one with dataset_path, and leave dataset_type unset."
-            )
-        shard = self._synthetic() if self.kind == "synthetic" else builtin.corpus(held_out=self._evaluation)
+        shard = self._synthetic(format) if self.kind == "synthetic" else self._built_in(format)
         return [Source(self.describe(), [shard], format, vocab_size)]
 
-    def _synthetic(self) -> Shard:
+    def _built_in(self, format: Format) -> Shard:
+        if records := format.built_in_records(held_out=self._evaluation):
+            return RecordsInMemory("the built-in data", records)
+        if not isinstance(format, TextFormat):
+            raise no_data_for(format, self.kind)
+        return builtin.corpus(held_out=self._evaluation)
+
+    def _synthetic(self, format: Format) -> Shard:
         settings = self._settings
         rows = range(_SYNTHETIC_EVALUATION_ROWS)
+        if isinstance(format, RandomRows):
+            return RecordsInMemory(self.describe(), [{"row": row} for row in rows])
         documents = builtin.random_tokens(
             settings.data_shuffle_seed, rows, settings.max_target_length, settings.vocab_size
         )

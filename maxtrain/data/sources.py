@@ -30,7 +30,7 @@ class Source:
         self.name = name
         self.shards = shards
         self.weight = weight
-        self._format = format
+        self.format = format
         self._vocab_size = vocab_size
         self._gives_documents = isinstance(format, TextFormat)
 
@@ -99,10 +99,10 @@ class Source:
         layout = repr([(os.path.basename(shard.name), shard.blocks) for shard in self.shards])
         if isinstance(self._first_example, str):
             first = self._first_example.encode()
-        elif reads_masks(self._format):
+        elif reads_masks(self.format):
             # The ids as they are stored, so that the fingerprint is that of a run that read no masks.
-            first = np.asarray(self._format.encode(self._first_record)).astype(np.int32).tobytes()
-        elif isinstance(self._first_example, dict):
+            first = np.asarray(self.format.encode(self._first_record)).astype(np.int32).tobytes()
+        elif not self._gives_documents:
             # A row changes with keys such as its length, which a resumed run may set. Its record does not.
             first = json.dumps(self._first_record, sort_keys=True, default=as_json).encode()
         else:
@@ -123,7 +123,7 @@ class Source:
         if record.size > MAX_RECORD_BYTES:
             raise shard.error_at(record.offset, TOO_LARGE)
         try:
-            return to_example(self._format, shard.parse(record.content), self._vocab_size)
+            return to_example(self.format, shard.parse(record.content), self._vocab_size)
         except (ValueError, RecursionError) as error:
             raise shard.error_at(record.offset, error) from error
         except Exception as error:  # A fault in the format's own code, which keeps its traceback.
@@ -140,16 +140,16 @@ class Source:
                     return dict(shard.parse(record.content)), example
                 left_out += 1
         if left_out:
-            name = type(self._format).__name__
+            name = type(self.format).__name__
             raise DataError(f"{self.name} gives nothing: {name}.encode leaves out all {left_out} records")
         raise DataError(f"{self.name} is empty: it holds no documents")
 
     def _inspect(self) -> None:
         """Sets `has_text` and `chooses_targets` from a sample."""
-        has_masks = reads_masks(self._format)
-        if has_masks and isinstance(self._format, TextFormat) and "text" in self._first_record:
+        has_masks = reads_masks(self.format)
+        if has_masks and isinstance(self.format, TextFormat) and "text" in self._first_record:
             with contextlib.suppress(ValueError):  # Data without columns has none to choose from.
-                warn_of_unread_masks(self._format, list(self._first_record))
+                warn_of_unread_masks(self.format, list(self._first_record))
         self.has_text = isinstance(self._first_example, str)
         if self.has_text:
             return

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxtrain.api import Batch, Config, Objective, Sums
-from maxtrain.data.formats import TextFormat
+from maxtrain.data.conversations import language_format
 from maxtrain.errors import ConfigError
 from maxtrain.layers.execution import Tokens
 from maxtrain.layers.moe import moe_stats
@@ -22,7 +22,7 @@ class NextToken(Objective):
     name = "next_token"
 
     def __init__(self, config: Config):
-        self.format = TextFormat(config)
+        self.format = language_format(config)
         self.z_loss_multiplier: float = config.z_loss_multiplier
         self.load_balance_loss_weight: float = config.load_balance_loss_weight
 

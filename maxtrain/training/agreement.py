@@ -178,7 +178,8 @@ def _describe_tokenizer(tokenizer: Tokenizer | None) -> str:
         return "absent"
     text = tokenizer.decode(range(tokenizer.vocab_size))
     conduct = [text, tokenizer.encode(text[:100_000]), tokenizer.bos_id, tokenizer.eos_id]
-    return f"{tokenizer.vocab_size:,} tokens with digest {_digest(conduct)}"
+    chat = [tokenizer.chat_templates, tokenizer.chat]
+    return f"{tokenizer.vocab_size:,} tokens with digest {_digest([conduct, chat])}"
 
 
 def _digest(value: Any) -> str:

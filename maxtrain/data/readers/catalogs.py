@@ -13,7 +13,15 @@ from etils import epath
 
 from maxtrain.data.readers.files import has_data_suffix, open_file
 from maxtrain.data.readers.records import Excerpt
-from maxtrain.data.readers.shards import ColumnChoice, Record, Shard, reading, refuse_pointer, size_of
+from maxtrain.data.readers.shards import (
+    ArrowRecord,
+    ColumnChoice,
+    Record,
+    Shard,
+    reading,
+    refuse_pointer,
+    size_of,
+)
 from maxtrain.errors import DataError
 
 _USUAL_SHARD_BYTES = 256 << 20  # A streamed dataset hides its size.
@@ -65,6 +73,9 @@ class _HuggingFaceShard(Shard):
         rows = self._dataset.shard(self._dataset.num_shards, self._index)
         for index, row in itertools.islice(enumerate(rows), offset, None):
             yield Record(index, sum(map(size_of, row.values())), row)
+
+    def parse(self, content: dict[str, Any]) -> ArrowRecord:
+        return ArrowRecord(content)
 
     def share_of_block(self, block: int, head: Sequence[Record]) -> Fraction | None:
         split = (self._dataset.info.splits or {}).get(str(self._dataset.split))

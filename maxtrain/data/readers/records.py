@@ -19,6 +19,7 @@ from maxtrain.data.readers.shards import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
     TOO_LARGE,
+    ArrowRecord,
     ColumnChoice,
     File,
     Record,
@@ -86,7 +87,7 @@ class ParquetFile(File):
     def parse(self, content: dict[str, Any]) -> dict[str, Any]:
         decoded = {name: content[name].decode() for name in self._strings if content[name] is not None}
         lists = {name: value.tolist() for name, value in content.items() if isinstance(value, np.ndarray)}
-        return content | decoded | lists
+        return ArrowRecord(content | decoded | lists)
 
 
 @functools.lru_cache(64)

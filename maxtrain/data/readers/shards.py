@@ -50,6 +50,10 @@ class BareDocument(dict[str, Any]):
     """A record of data that has no columns, such as a `.txt` file. Its one value is under `text`."""
 
 
+class ArrowRecord(dict[str, Any]):
+    """A record of Parquet or `datasets`. In its nested values, a null may stand for an absent field."""
+
+
 class Shard(abc.ABC):
     """A file, or the like, whose blocks can be read in any order."""
 
@@ -154,6 +158,19 @@ class InMemory(Shard):
 
     def parse(self, content: Document) -> BareDocument:
         return BareDocument(text=content)
+
+
+class RecordsInMemory(Shard):
+    """A shard of records, each with its columns, that are already in memory."""
+
+    def __init__(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
+        self._records = records
+        self._sizes = [sum(map(size_of, record.values())) for record in records]
+        super().__init__(name, sum(self._sizes))
+
+    def records(self, block: int, offset: int = 0) -> Iterator[Record]:
+        for index in self.span(block, offset, len(self._records)):
+            yield Record(index, self._sizes[index], self._records[index])
 
 
 @contextlib.contextmanager

@@ -1,41 +1,202 @@
 """Writes a conversation as the text that a chat model was trained on."""
 
+import datetime
+import functools
+import json
 import os
+import re
+import string
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from maxtrain.data.readers.shards import warn_once
 from maxtrain.data.tokenizers.kinds import Tokenizer
 from maxtrain.errors import ConfigError, DataError
 
+__all__ = ["ChatTemplate", "render_chat"]
 
-def render_chat(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool
-) -> str:
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+# Takes the place of transformers' function, which reads the clock. A template can be given no function.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, text in date_codes.items() %}"
+    "{% set date.text = date.text.replace(code, text) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
+_QUESTION = {"role": "user", "content": "Question"}
+_PROBE = "MaxtrainProbe"
+
+
+class TemplateError(DataError, ValueError):
+    """A template failed, or refused a conversation. As a `ValueError`, it gets its record's file and line."""
+
+
+class Rendered(NamedTuple):
+    text: str
+    blocks: Sequence[tuple[int, int]]  # The characters within `{% generation %}` tags.
+
+
+class TurnEnds(NamedTuple):
+    """The tokens that end a reply."""
+
+    ids: frozenset[int]
+    last: int | None  # The one that ends a conversation's last reply, at which decoding must stop.
+
+
+class _CallStyle(NamedTuple):
+    """How a template wants a tool call."""
+
+    arguments_as_text: bool
+    no_content: str | None
+
+
+class ChatTemplate:
+    """A tokenizer's chat template. It comes with a model's files, so transformers runs it in a sandbox."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def prompt_ids(
+        self, messages: Messages, tools: Tools = None, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids after which the assistant's reply starts. They hold the template's BOS, and no other."""
+        text = self.render(messages, tools, variables, add_generation_prompt=True).text
+        return self.tokenizer.encode_rendered(text).ids
+
+    def render(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+    ) -> Rendered:
+        """`variables` are extras for this conversation, over those that the tokenizer keeps."""
+        template = self._template_for(tools)
+        if tools and "tools" not in template:
+            warn_once("The chat template does not read `tools`, so the model is not shown them.")
+        if any(message.get("tool_calls") for message in messages):
+            style = _call_style(self, template)
+            messages = [_in_style(message, style) for message in messages]
+        return self._run(template, messages, tools, variables or {}, add_generation_prompt)
+
+    @functools.cached_property
+    def turn_ends(self) -> TurnEnds:
+        """Learnt from what the template writes after a reply, and from the ids that stop the model."""
+        reply = {"role": "assistant", "content": _PROBE}
+        at_end = self._token_after_probe([_QUESTION, reply])
+        within = self._token_after_probe([_QUESTION, reply, _QUESTION])
+        known = [index for index in (at_end, within, self.tokenizer.eos_id) if index is not None]
+        return TurnEnds(self.tokenizer.stop_ids | set(known), known[0] if known else None)
+
+    def _token_after_probe(self, messages: Messages) -> int | None:
+        try:
+            text = self.render(messages).text
+        except TemplateError:
+            return None
+        closing = text.partition(_PROBE)[2].partition(_QUESTION["content"])[0]
+        ids = self.tokenizer.encode_rendered(closing).ids
+        return self.tokenizer.first_control_token(ids)
+
+    def _template_for(self, tools: Tools) -> str:
+        templates = self.tokenizer.chat_templates
+        if tools and "tool_use" in templates:
+            return templates["tool_use"]
+        if "default" not in templates:
+            raise ConfigError(
+                "Conversations need a chat template, and this tokenizer has no chat template by default. "
+                "Give one with chat_template_path (a Jinja file) or chat_template (its text), or name a chat "
+                "model's tokenizer with tokenizer_path. Plain text needs none: use_chat_template=false in "
+                "decoding, or prompt and completion as text in training."
+            )
+        return templates["default"]
+
+    def _run(
+        self,
+        template: str,
+        messages: Messages,
+        tools: Tools,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+    ) -> Rendered:
+        # Or importing transformers says that PyTorch is missing, which nothing here needs.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        # The import takes a second. Unlike that of `AutoTokenizer`, it leaves an installed PyTorch unloaded.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        chat = self.tokenizer.chat
+        extras: dict[str, Any] = {**self.tokenizer.special_tokens, **chat.variables, **variables}
+        if chat.date:
+            template = _STOPPED_CLOCK + template
+            extras["date_codes"] = _date_codes(chat.date)
+        try:
+            rendered: Any = render_jinja_template(
+                [[dict(message) for message in messages]],
+                tools=[dict(tool) for tool in tools] if tools else None,
+                chat_template=template,
+                return_assistant_tokens_mask=_has_generation_tag(template),
+                add_generation_prompt=add_generation_prompt,
+                **extras,
+            )
+        except Exception as error:  # A template can fail as any program can.
+            raise TemplateError(f"The chat template failed: {error}") from None
+        texts, blocks = rendered  # One of each for each conversation.
+        try:
+            texts[0].encode()
+        except UnicodeEncodeError:
+            raise TemplateError("The text holds half of a surrogate pair, which no tokenizer takes") from None
+        return Rendered(texts[0], blocks[0] if blocks else ())
+
+
+def render_chat(tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool) -> str:
     """`messages`, each with a `role` and a `content`, through the tokenizer's chat template.
 
-    The text holds its own special tokens. With `add_generation_prompt` it ends where the assistant's answer
-    starts. A template comes with a model's files, so transformers runs it in a sandbox.
+    The text holds its own special tokens. With `add_generation_prompt` it ends where the reply starts.
     """
-    if not tokenizer.chat_template:
-        raise ConfigError(
-            "use_chat_template=true, but this tokenizer has no chat template. Leave the key out."
-        )
-    # Or importing transformers says that PyTorch is missing, which nothing here needs.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # The import takes a second. Unlike that of `AutoTokenizer`, it leaves an installed PyTorch unloaded.
-    from transformers.utils.chat_template_utils import render_jinja_template
+    return ChatTemplate(tokenizer).render(messages, add_generation_prompt=add_generation_prompt).text
 
-    variables: dict[str, Any] = tokenizer.special_tokens
-    try:
-        rendered: Any = render_jinja_template(
-            [[dict(message) for message in messages]],
-            chat_template=tokenizer.chat_template,
-            add_generation_prompt=add_generation_prompt,
-            **variables,
-        )
-    except Exception as error:  # A template can fail as any program can.
-        raise DataError(
-            f"The chat template failed: {error}. Mend it, or set use_chat_template=false."
-        ) from None
-    texts, _ = rendered  # One for each conversation, and where the assistant speaks in them.
-    return texts[0]
+
+@functools.lru_cache(16)
+def _has_generation_tag(template: str) -> bool:
+    return bool(_GENERATION_TAG.search(template))
+
+
+@functools.lru_cache(16)
+def _date_codes(date: str) -> dict[str, str]:
+    """What each of strftime's codes gives at the start of that day."""
+    day = datetime.datetime.fromisoformat(date)
+    codes = [f"%{flag}{letter}" for letter in string.ascii_letters for flag in ("", "-")]
+    return {code: day.strftime(code) for code in codes if code[-1] not in "EO"}
+
+
+@functools.lru_cache(16)
+def _call_style(chat: ChatTemplate, template: str) -> _CallStyle:
+    """The first in which the template writes a call's arguments, neither escaped twice nor as Python does."""
+    function = {"name": "probe", "arguments": {"key": _PROBE}}
+    call = {"type": "function", "id": "abcde1234", "function": function}
+    message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    for no_content in ("", None):
+        for arguments_as_text in (False, True):
+            style = _CallStyle(arguments_as_text, no_content)
+            try:
+                text = chat._run(template, [_QUESTION, _in_style(message, style)], None, {}, False).text
+            except TemplateError:
+                continue
+            if _PROBE in text and str(function["arguments"]) not in text and f'\\"{_PROBE}' not in text:
+                return style
+    raise TemplateError("The chat template does not write tool calls; chat_template_path names another")
+
+
+def _in_style(message: Mapping[str, Any], style: _CallStyle) -> Mapping[str, Any]:
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        function = call["function"]
+        if style.arguments_as_text:
+            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+        calls.append(call | {"function": function})
+    return {**message, "content": message.get("content") or style.no_content, "tool_calls": calls}

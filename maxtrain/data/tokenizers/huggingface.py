@@ -1,11 +1,12 @@
 """A `tokenizer.json`, taken as it is. `resolving.py` has already applied what its side files change."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from maxtrain.data.tokenizers import exporting, json_format
-from maxtrain.data.tokenizers.kinds import GENERATION_CONFIG, Tokenizer, as_ids
+from maxtrain.data.tokenizers.kinds import GENERATION_CONFIG, Tokenizer, as_ids, templates_by_name
 
 _USUAL_TOKENS = {
     "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>"),
@@ -49,10 +50,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self._marks = marked.ids[:start], marked.ids[start + len(plain) :]
 
         template = files.get("chat_template.jinja", b"").decode() or self._settings.get("chat_template")
-        if isinstance(template, list):
-            by_name = {entry["name"]: entry["template"] for entry in template}
-            template = by_name.get("default")
-        self.chat_template = template
+        self._own_templates = templates_by_name(template)
 
     def _guess_special_tokens(self, settings: Mapping[str, Any]) -> dict[str, str]:
         """Where the settings say nothing of BOS or EOS, it goes by their usual spellings."""
@@ -73,6 +71,13 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
 
+    @functools.cached_property
+    def _chat_backend(self) -> Any:
+        if not self._settings.get("split_special_tokens"):
+            return self._backend
+        backend, _ = json_format.load(self._files["tokenizer.json"], {})
+        return backend
+
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids)
 
@@ -92,8 +97,15 @@ class HuggingFaceTokenizer(Tokenizer):
         settings = self._settings | self._rule_as_settings(before, after)
         if "chat_template.jinja" in self._files:
             settings["chat_template"] = self.chat_template
+        settings |= self._chat_as_settings()
         known = {role: text for role, text in self.special_tokens.items() if text in self._vocabulary}
-        return {**self._files, **exporting.frozen_files(description, settings, known)}
+        originals = {
+            name: content for name, content in self._files.items() if not name.startswith("chat_template.")
+        }
+        return {
+            **(originals if self.chat.templates else self._files),
+            **exporting.frozen_files(description, settings, known),
+        }
 
 
 def _tokens_by_role(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import abc
 import base64
+import functools
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -48,6 +49,32 @@ def joined_ids(*options: int | list[int] | None) -> int | list[int] | None:
     return ids[0] if ids else None
 
 
+def templates_by_name(stored: Any) -> dict[str, str]:
+    """A `chat_template` of a JSON file is one template, or a list of `name` and `template`."""
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    if isinstance(stored, dict):
+        return stored
+    return {"default": stored} if stored else {}
+
+
+class ChatChoice(NamedTuple):
+    """How a run writes conversations, beyond what its tokenizer's own files say."""
+
+    templates: Mapping[str, str] = {}  # By name. If there are any, they replace the tokenizer's own.
+    variables: Mapping[str, Any] = {}  # Extras for the template, such as `enable_thinking`.
+    date: str = ""  # The day that `strftime_now` gives; empty is today.
+    stop_id: int | None = None  # The template's end-of-turn token.
+
+
+class Located(NamedTuple):
+    """Tokens, and the characters of the text that each stands for."""
+
+    ids: list[int]
+    starts: list[int]
+    ends: list[int]
+
+
 class Tokenizer(abc.ABC):
     """Text to ids and back. `adds_bos` and `adds_eos` are its own rule, which `encode` does not apply."""
 
@@ -60,7 +87,8 @@ class Tokenizer(abc.ABC):
     special_tokens: dict[str, str]
     adds_bos: bool
     adds_eos: bool
-    chat_template: str | None = None
+    chat = ChatChoice()
+    _own_templates: Mapping[str, str] = {}
     is_invented = False  # Whether a run trained it on its own text, so that no data holds its ids.
     model_ids: Mapping[str, Any] = {}  # What its model's config.json says: see `token_ids_in`.
     _generation: Mapping[str, Any] = {}  # Its model's generation_config.json.
@@ -74,6 +102,20 @@ class Tokenizer(abc.ABC):
             self._add_generation_config(generation_config)
         for options in (self.model_ids, self._generation):
             self.stop_ids |= set(as_ids(options.get("eos_token_id")))
+
+    def adopt_chat(self, chat: ChatChoice) -> None:
+        """Keeps a run's choice, for decoding, saving and exporting."""
+        self.chat = chat
+        self.stop_ids |= set(as_ids(chat.stop_id))
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """By name, such as `default` and `tool_use`."""
+        return self.chat.templates or self._own_templates
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
 
     def _add_generation_config(self, content: bytes) -> None:
         """Where it has one of its own too, that one wins, and a reply stops at the ids of both."""
@@ -116,6 +158,29 @@ class Tokenizer(abc.ABC):
         """As `encode_batch`, with an array of integers for each text."""
         return [np.fromiter(ids, np.int32, len(ids)) for ids in self.encode_batch(texts)]
 
+    def encode_rendered(self, text: str) -> Located:
+        """For the text of a chat template: it reads the spellings of special tokens, and adds none."""
+        (encoding,) = self._chat_backend.encode_batch([text], add_special_tokens=False)
+        offsets = encoding.offsets
+        return Located(encoding.ids, [start for start, _ in offsets], [end for _, end in offsets])
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """As `decode`, but with the special tokens."""
+        return self._chat_backend.decode(list(ids), skip_special_tokens=False)
+
+    def first_control_token(self, ids: Sequence[int]) -> int | None:
+        """The first that is special but not BOS, or else the first that was added to the vocabulary."""
+        added = self._chat_backend.get_added_tokens_decoder()
+        others = [index for index in ids if index != self.bos_id or index == self.eos_id]
+        visible = [index for index in others if index in added and added[index].content.strip()]
+        special = [index for index in visible if added[index].special or index in self.stop_ids]
+        return next(iter(special or visible), None)
+
+    @functools.cached_property
+    def _chat_backend(self) -> Any:
+        """This tokenizer in Hugging Face's library, which gives offsets, and gives an export its ids."""
+        raise NotImplementedError(f"{type(self).__name__} cannot encode conversations.")
+
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens, and ids past the vocabulary, with which models pad theirs."""
         return self._decode([int(token) for token in ids if 0 <= token < self.vocab_size])
@@ -128,12 +193,13 @@ class Tokenizer(abc.ABC):
         _write(folder, {**self._files, NOTE: json.dumps(self._note(), indent=2).encode()})
 
     def _note(self) -> dict[str, Any]:
-        return {
+        note = {
             "kind": self.kind,
             "files": sorted(self._files),
             "model_ids": self.model_ids,
             "is_invented": self.is_invented,
         }
+        return note if self.chat == ChatChoice() else note | {"chat": self.chat._asdict()}
 
     def export(
         self, folder: epath.PathLike, add_bos: bool | None = None, add_eos: bool | None = None
@@ -143,7 +209,11 @@ class Tokenizer(abc.ABC):
         # transformers stops only at the ids of this file, or without it at those of config.json.
         generation = self._generation or self.config_ids()
         stops = as_ids(generation.get("eos_token_id"))
-        needed = set(as_ids(self.eos_id)) if self._generation and stops else self.stop_ids
+        needed = (
+            {*as_ids(self.eos_id), *as_ids(self.chat.stop_id)}
+            if self._generation and stops
+            else self.stop_ids
+        )
         if missing := sorted(needed - set(stops)):
             generation = {**generation, "eos_token_id": [*stops, *missing]}
             files[GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
@@ -157,6 +227,14 @@ class Tokenizer(abc.ABC):
     def _exported(self, before: list[int], after: list[int]) -> dict[str, bytes]:
         """The files of an export that puts these ids before and after each text."""
         raise NotImplementedError(f"{type(self).__name__} cannot be exported.")
+
+    def _chat_as_settings(self) -> dict[str, Any]:
+        """What tokenizer_config.json needs, for transformers to write conversations as the run did."""
+        if not self.chat.templates:
+            return {}
+        named = [{"name": name, "template": text} for name, text in self.chat.templates.items()]
+        is_single = list(self.chat.templates) == ["default"]
+        return {"chat_template": self.chat_template if is_single else named, "split_special_tokens": False}
 
     def _rule_as_settings(self, before: list[int], after: list[int]) -> dict[str, bool]:
         """For programs that take the rule from tokenizer_config.json."""
@@ -198,9 +276,18 @@ class _Convertible(Tokenizer):
         processor = json_format.marking(before, after)
         return json.dumps({"version": "1.0", **self._describe(), "post_processor": processor}).encode()
 
+    @functools.cached_property
+    def _chat_backend(self) -> Any:
+        backend, _ = json_format.load(self.as_json(add_bos=False, add_eos=False), {})
+        return backend
+
     def _exported(self, before: list[int], after: list[int]) -> dict[str, bytes]:
         description = json.loads(self.as_json(bool(before), bool(after)))
-        settings = {"split_special_tokens": True, **self._rule_as_settings(before, after)}
+        settings = {
+            "split_special_tokens": True,
+            **self._rule_as_settings(before, after),
+            **self._chat_as_settings(),
+        }
         originals = {name: content for name, content in self._files.items() if name != FILES["bytes"]}
         return originals | exporting.frozen_files(description, settings, self.special_tokens)
 

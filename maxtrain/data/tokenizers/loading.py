@@ -19,6 +19,7 @@ from maxtrain.data.tokenizers.kinds import (
     GENERATION_CONFIG,
     NOTE,
     ByteTokenizer,
+    ChatChoice,
     SentencePieceTokenizer,
     TiktokenTokenizer,
     Tokenizer,
@@ -143,6 +144,7 @@ def _load_stored(folder: epath.Path, note: dict) -> Tokenizer:
         )
     tokenizer.is_invented = note["is_invented"]
     tokenizer.adopt(note["model_ids"], files.get(GENERATION_CONFIG))
+    tokenizer.adopt_chat(ChatChoice(**note.get("chat", {})))
     return tokenizer
 
 
