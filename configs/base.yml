@@ -128,6 +128,10 @@ abort_on_nan_loss: true  # Stop when the loss or the weights are not finite.
 
 ## Conversations
 use_sft: false  # Train on conversations, through a chat template, and not on plain text.
+sft_train_on_completion_only: false  # Count only the replies in the loss, each through its end-of-turn token. `sft.yml` turns it on.
+chat_template: ""  # Jinja text that replaces the tokenizer's chat template. The run stores it.
+chat_template_path: ""  # The same from a file: Jinja, or JSON with a `chat_template` field.
+chat_template_kwargs: {}  # Extras for the template, such as `chat_template_kwargs.enable_thinking=false`. The run stores them.
 
 ## Adapters
 lora.enable_lora: false  # Freeze the model, and train a low-rank adapter beside its matrices.
@@ -155,7 +159,7 @@ rl.num_generations: 2  # [>= 2] Completions sampled for each prompt, which are j
 teacher_overrides: {}  # The teacher's keys, such as `hf_model` or `load_parameters_path`. `student_overrides` holds the run's own, if you like to nest them too.
 distill_alpha: 0.5  # [>= 0, <= 1] Weight of the divergence from the teacher. The rest goes to the data's own targets.
 distill_alpha_end: -1.0  # [>= 0, <= 1, or -1] Its value at the end of `distill_alpha_schedule`.
-distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over the length of the learning rate's schedule.
+distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over `learning_rate_schedule_steps`, or else `steps`.
 distill_temperature: 1.0  # [> 0] Divides both models' logits in the divergence.
 distill_temperature_end: -1.0  # [> 0, or -1] Its value at the end of `distill_temperature_schedule`.
 distill_temperature_schedule: "constant"  # [constant | linear | cosine] How it moves.
@@ -198,7 +202,7 @@ dataset_name: "c4/en:3.1.0"  # tfds: the dataset under `dataset_path`.
 eval_dataset_name: ""  # tfds: the dataset to evaluate on; `dataset_name` if unset.
 train_split: "train"  # tfds and hf: the split to train on.
 eval_split: "validation"  # tfds and hf: the split to evaluate on.
-train_data_columns: ["text"]  # The column that holds the text or the token ids.
+train_data_columns: ["text"]  # The column that holds the text or the token ids. For conversations and pairs, those to read in place of the usual ones.
 eval_data_columns: []  # The same for evaluation; `train_data_columns` if empty.
 hf_path: ""  # hf: a dataset's hub name or folder, or a file format such as `parquet`.
 hf_name: ""  # hf: the dataset's configuration.
