@@ -18,7 +18,9 @@ RECIPES = Path(__file__).parent.parent / "configs" / "recipes" / "h100"
 
 
 def smallest_cluster(recipe: str) -> int:
-    """In GPUs. The first line of the model's bf16 recipe gives it."""
+    """In GPUs. The first line of the model's bf16 recipe gives it, and QLoRA's are for one."""
+    if recipe.endswith("-qlora"):
+        return 1
     model = recipe.rpartition("-")[0]
     text = (RECIPES / f"{model}-bf16.yml").read_text()
     return int(re.match(r"# For (\d+) node", text)[1]) * GPUS_PER_NODE

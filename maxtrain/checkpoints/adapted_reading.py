@@ -49,7 +49,7 @@ class AdaptedReader:
         if source.stored is None:
             self._own = _FreshReader(source.seed, self._adapted)
         elif isinstance(source.stored, PeftFolder):
-            self._own = PeftReader(source.stored, self._adapted)
+            self._own = PeftReader(source.stored, self._adapted, self._read_base)
         else:
             self._own = _SavedReader(source.stored, self._adapted)
         self.own_names = self._own.names

@@ -126,16 +126,7 @@ def _whole_model(settings: WeightSettings) -> HuggingFace | Saved | None:
 def _restored_adapter(name: str) -> Saved | PeftFolder | None:
     if not name:
         return None
-    if is_peft_folder(name):
-        return PeftFolder(name)
-    if not absolute(name).exists():
-        raise CheckpointError(f"{_RESTORE}={name} does not exist. Name a LoRA run, or a PEFT folder.")
-    run = Saved(name, _RESTORE)
-    if not run.checkpoint.base:
-        raise CheckpointError(
-            f"{_RESTORE}={name} holds a whole model, and no adapter: use load_parameters_path."
-        )
-    return run
+    return PeftFolder(name) if is_peft_folder(name) else Saved(name, _RESTORE)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 from maxtrain.checkpoints.adapted import Adapted
+from maxtrain.checkpoints.format import open_checkpoint
 from maxtrain.checkpoints.peft.folder import PeftFolder, is_peft_folder
 from maxtrain.checkpoints.sources import SOURCE_KEYS, WeightSettings, weight_source
 from maxtrain.config import checks
 from maxtrain.config.schema import default_values
-from maxtrain.errors import ConfigError
+from maxtrain.errors import CheckpointError, ConfigError
 from maxtrain.models.registry import model_spec
+from maxtrain.runtime.paths import absolute
 from maxtrain.settings import freeze
 
 Values = dict[str, Any]
@@ -37,6 +39,8 @@ def implied_by_adapter(on_line: Values, asked: Values) -> Values:
 
 def brought_by_adapter(asked: Values) -> Values:
     """A PEFT folder's rank and modules come later, since they depend on the architecture."""
+    if asked.get(RESTORE):
+        _check_is_adapter(asked[RESTORE])
     source = weight_source(WeightSettings.of(default_values() | asked))
     if not isinstance(source, Adapted) or source.stored is None:
         return {}
@@ -45,6 +49,15 @@ def brought_by_adapter(asked: Values) -> Values:
     if source.stored.unties_head and asked.get("hf_model"):
         return {ENABLE: True, "logits_via_embedding": False}
     return {ENABLE: True}
+
+
+def _check_is_adapter(name: str) -> None:
+    if not absolute(name).exists():
+        raise CheckpointError(f"{RESTORE}={name} does not exist. Name the folder of a LoRA run, or PEFT's.")
+    if not is_peft_folder(name) and not open_checkpoint(name, RESTORE).base:
+        raise CheckpointError(
+            f"{RESTORE}={name} holds no adapter, but a whole model: use load_parameters_path."
+        )
 
 
 def adapter_keys_of(stored: Values) -> Values:

@@ -78,7 +78,8 @@ def _objective(merged: Values, asked: Values) -> str:
 def _brought(asked: Values) -> Values:
     """A run that has a checkpoint of its own no longer needs the weights that it began with."""
     try:
-        return brought_by_weights(asked) | brought_by_adapter(asked)
+        of_adapter = brought_by_adapter(asked)
+        return brought_by_weights(asked) | of_adapter
     except MaxtrainError:
         stored = _stored_run(default_values() | asked)
         if not stored or any(stored.get(key, "") != asked.get(key, "") for key in (*SOURCE_KEYS, RESTORE)):

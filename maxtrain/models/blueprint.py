@@ -129,6 +129,7 @@ class Blueprint:
             return model
 
         self._structure = jax.tree.structure(jax.eval_shape(record, 0))
+        self._draw = jax.jit(lambda seed: weights_of(self._build(seed)))  # traced once, for any `names`
 
     @functools.cached_property
     def base(self) -> "Blueprint":
@@ -159,7 +160,7 @@ class Blueprint:
         shardings = {name: self.shapes[name].sharding for name in (self.shapes if names is None else names)}
 
         def make(seed: Array) -> Weights:
-            weights = weights_of(self._build(seed))
+            weights = self._draw(seed)
             return {name: weights[name] for name in shardings}
 
         return jax.jit(make, out_shardings=shardings)(jnp.uint32(seed))

@@ -36,7 +36,7 @@ def logits_of(model, tokens=support.INPUTS):
         return model(torch.tensor(tokens).long(), use_cache=False).logits.numpy()
 
 
-def _losses(model):
+def losses_of(model):
     tokens, losses = torch.tensor(support.TOKENS).long(), []
     optimizer = torch.optim.AdamW(model.parameters(), cases.RATE, cases.BETAS, cases.EPSILON, cases.DECAY)
     for _ in range(cases.STEPS):
@@ -77,7 +77,7 @@ def record(options, folder):
     if quantization:
         options["quantization_config"] = quantization
     logits = logits_of(model)
-    return {"config": options, "tensors": shapes, "losses": _losses(model)}, logits
+    return {"config": options, "tensors": shapes, "losses": losses_of(model)}, logits
 
 
 def main(names):

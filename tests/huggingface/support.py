@@ -65,9 +65,9 @@ def our_logits(tokens=INPUTS, **keys):
     return np.asarray(load_model(configure(**keys))(tokens))
 
 
-def our_losses(folder):
+def our_losses(folder, **keys):
     """The loss before each of a few AdamW steps on one batch."""
-    from maxtrain.checkpoints.sources import HuggingFace
+    from maxtrain.checkpoints.sources import WeightSettings, weight_source
     from maxtrain.config.building import mesh_for
     from maxtrain.training.assembly import build_step
 
@@ -81,9 +81,10 @@ def our_losses(folder):
         adam_weight_decay=cases.DECAY,
         gradient_clipping_threshold=1.0,
         remat_policy="none",
+        **keys,
     )
     step = build_step(config, mesh_for(config))
-    state = step.fresh_state(HuggingFace(str(folder), token="").read(step.blueprint))
+    state = step.fresh_state(weight_source(WeightSettings.of(config)).read(step.blueprint))
     positions = np.broadcast_to(np.arange(cases.LENGTH), INPUTS.shape)
     batch = step.batch.to_devices(
         {"inputs": INPUTS, "targets": TOKENS[:, 1:], "segment_ids": INPUTS * 0 + 1, "positions": positions}

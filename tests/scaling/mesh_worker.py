@@ -50,6 +50,7 @@ def packed_batch(rows, vocab, seed):
 def train(keys, axes):
     import jax
 
+    from maxtrain.checkpoints.sources import WeightSettings, weight_source
     from maxtrain.config.building import mesh_for
     from maxtrain.quant.grouped import GroupedMatmul
     from maxtrain.training.assembly import build_step
@@ -66,14 +67,19 @@ def train(keys, axes):
     grouped = sorted({(len(rows), len(kernels)) for (_, rows, kernels, _), _ in spy.call_args_list})
     shapes, random = step.blueprint.shapes, np.random.default_rng(0)
     # Not the usual fresh weights, whose zero biases would hide a bias that is added twice.
-    start = {name: random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in shapes.items()}
-    state = step.fresh_state({name: jax.device_put(x, shapes[name].sharding) for name, x in start.items()})
+    packed = {name: x for name, x in shapes.items() if step.info[name].role == "packed"}
+    plain = {name: x for name, x in shapes.items() if name not in packed}
+    start = {name: random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in plain.items()}
+    weights = {name: jax.device_put(x, shapes[name].sharding) for name, x in start.items()}
+    if packed:
+        weights |= weight_source(WeightSettings.of(config)).read(step.blueprint, packed)
+    state = step.fresh_state(weights)
     losses, gradients = [], None
     for index in range(STEPS):
         batch = step.batch.to_devices(packed_batch(step.batch.size, config.vocab_size, index))
         state, metrics = compiled(state, {}, batch, np.int32(index), np.float32(0.1))
         losses.append(float(metrics["loss"]))
-        gradients = gradients or {name: np.asarray(x) - start[name] for name, x in state.weights.items()}
+        gradients = gradients or {name: np.asarray(state.weights[name]) - x for name, x in start.items()}
     held = {name: x.addressable_shards[0].data.size / x.size for name, x in state.weights.items()}
     work = {"flops": compiled.cost_analysis()["flops"], "rows_and_experts": grouped}
     return {"losses": losses, "held": held, **work}, gradients

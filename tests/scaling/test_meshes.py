@@ -23,6 +23,7 @@ DROPLESS = {
 CAPACITY = DROPLESS | {"sparse_matmul": False, "capacity_factor": 1.0}
 UNDIVIDED = DROPLESS | {"rows": 2, "vocab_size": 67, "base_num_query_heads": 6, "base_num_kv_heads": 3}
 SCANNED = {"gradient_accumulation_steps": 2, "dropout_rate": 0.1, "remat_policy": "full"}
+QLORA = {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4"}
 
 QUICK = {
     "dense, three axes": (DENSE, {"fsdp": 2, "tensor": 2, "context": 2}),
@@ -36,6 +37,7 @@ SLOW = {
     "dropless as on a GPU": (DROPLESS, {"expert": 8, "as_on_gpu": True}),
     "fp8 as on a GPU": (DROPLESS | {"quantization": "fp8"}, {"expert": 4, "tensor": 2, "as_on_gpu": True}),
     "scan, accumulation and dropout": (SCANNED, {"dcn_data": 2, "autoregressive": 4}),
+    "QLoRA on experts": (DROPLESS | QLORA, {"expert": 4, "tensor": 2}),
 }
 
 

@@ -4,7 +4,8 @@ from maxtrain import pyconfig
 from maxtrain.runtime.mesh_shape import MeshSettings
 from tests.support import ROOT
 
-RECIPES = sorted((ROOT / "configs" / "recipes").glob("*/*.yml"))
+QLORA = sorted((ROOT / "configs" / "recipes").glob("*/*-qlora.yml"))
+RECIPES = sorted({*(ROOT / "configs" / "recipes").glob("*/*.yml")} - {*QLORA})
 EIGHT_BITS = {"h100": "fp8", "mi300x": "nanoo_fp8", "mi355x": "fp8", "tpu": "fp8"}
 
 
@@ -27,3 +28,10 @@ def test_each_chip_has_every_model_in_bf16_and_in_its_own_8_bit_format():
         for model in models
         for precision in ("bf16", narrow)
     }
+
+
+@pytest.mark.parametrize("path", QLORA, ids=lambda path: path.stem)
+def test_a_qlora_recipe_packs_the_model_that_its_path_names(path):
+    config, notices = pyconfig.resolve(["test", path])
+    assert path.stem == f"{config.model_name}-qlora" and not notices
+    assert config.lora.enable_lora and config.lora.lora_weight_qtype == "nf4"

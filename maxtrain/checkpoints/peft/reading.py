@@ -4,12 +4,14 @@ Our adapter has one rank and one scale, in every layer. A lower rank is padded w
 the folder leaves out is all zeros. Where both factors are zero, so are their gradients.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from maxtrain.api import Weights
+from maxtrain.checkpoints.huggingface.export import to_host
 from maxtrain.checkpoints.huggingface.files import Tensor
 from maxtrain.checkpoints.huggingface.names import EMBEDDING, HEAD, Piece, fused_outputs, pieces
 from maxtrain.checkpoints.peft.folder import PeftFolder, Update
@@ -17,6 +19,8 @@ from maxtrain.checkpoints.peft.names import GATE_UP, Place, as_loaded, places
 from maxtrain.layers.layout import unstacked_names
 from maxtrain.models.adapter_spec import FACTORS, KERNEL, module_of
 from maxtrain.models.blueprint import Blueprint
+
+Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 class _Part(NamedTuple):
@@ -31,8 +35,9 @@ class _Part(NamedTuple):
 class PeftReader:
     """Making one checks the whole folder against the model. `names` are the weights that it holds."""
 
-    def __init__(self, folder: PeftFolder, blueprint: Blueprint):
+    def __init__(self, folder: PeftFolder, blueprint: Blueprint, read_base: Callable[[Shapes], Weights]):
         assert blueprint.adapter
+        self._read_base = read_base
         self._folder = folder
         self._scale = blueprint.adapter.scale
         contents = folder.contents(blueprint.spec, blueprint.adapter.decoder_block)
@@ -48,12 +53,15 @@ class PeftReader:
             raise folder.misfit(list(dict.fromkeys(self._problems)))
         self.names = {name for name in blueprint.shapes if name.endswith(FACTORS)} | self._pieces.keys()
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> Weights:
+    def read(self, wanted: Shapes) -> Weights:
         weights: Weights = {}
         for name, like in wanted.items():
             x = np.zeros(like.shape, like.dtype)
             if name in self._pieces:
-                for piece in self._pieces[name]:
+                stored = [piece for piece in self._pieces[name] if piece.tensor in self._whole]
+                if len(stored) < len(self._pieces[name]):  # The other layers are as in the base.
+                    x[...] = to_host(self._read_base({name: like})[name])
+                for piece in stored:
                     x[piece.at] = piece.view(self._whole[piece.tensor].read())
             elif layers := unstacked_names(name):
                 for index, layer in enumerate(layers):
@@ -141,18 +149,13 @@ class PeftReader:
             if blueprint.info[name].role in ("adapter", "packed", "buffer"):
                 continue
             parts = pieces(self._form, self._spec, name, x.shape)
-            modules = [as_loaded(piece.tensor, self._stem).rpartition(".")[0] for piece in parts]
-            is_stored = any(piece.tensor in self._whole for piece in parts)
-            if not (is_stored or any(map(self._folder.options.saves_whole, modules))):
-                continue
-            self._pieces[name] = parts
             for piece in parts:
-                if piece.tensor not in self._whole:
-                    self._problems.append(f"{piece.tensor} is missing")
-                elif piece.row is not None:
-                    self._problems.append(f"{piece.tensor} holds whole experts, which is not implemented")
-                else:
+                module = as_loaded(piece.tensor, self._stem).rpartition(".")[0]
+                if piece.tensor in self._whole and piece.row is None:
+                    self._pieces[name] = parts
                     self._check_shape(self._whole[piece.tensor], piece.shape)
+                elif self._folder.options.saves_whole(module):
+                    self._problems.append(f"{piece.tensor} is missing")
         used = {piece.tensor for parts in self._pieces.values() for piece in parts}
         left_over = [tensor for name, tensor in self._whole.items() if name not in used]
         self._problems += [f"{tensor.name} has no place in the model" for tensor in left_over]
