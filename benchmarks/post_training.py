@@ -81,7 +81,9 @@ class Result:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--torch", metavar="PYTHON", help="an interpreter with trl and peft")
     add("--sft", type=Path, metavar="FILE")

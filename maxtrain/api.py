@@ -129,6 +129,7 @@ class Format(abc.ABC):
     columns: tuple[str, ...] | None = None  # those that `encode` reads; None is all
     token_shape: tuple[int, ...] = (1,)  # the tokens of one row, for FLOPs and tokens a second
     packed: bool = False  # whether a row may hold several documents
+    id_limit: int | None = None  # ids in the data must be below this, as well as below `vocab_size`
     needs_tokenizer: bool = False  # if so, `encode` finds the run's in `tokenizer`
     tokenizer: Tokenizer
 

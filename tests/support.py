@@ -37,6 +37,13 @@ def command(name, *arguments, check=True, **keys):
     return done
 
 
+def run_on_devices(count, code):
+    """Runs Python code in a process that has so many CPU devices."""
+    setup = f"import jax; jax.config.update('jax_num_cpu_devices', {count})\n"
+    done = subprocess.run([sys.executable, "-c", setup + code], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def read_metrics(run_folder):
     return [json.loads(line) for line in Path(run_folder, "metrics.jsonl").read_text().splitlines()]
 

@@ -113,7 +113,7 @@ class Selection:
 
     def open(self, format: Format) -> list[Source]:
         """The sources, to be read through `format`. There are several only in a mixture."""
-        vocab_size = self._settings.vocab_size
+        vocab_size = min(self._settings.vocab_size, format.id_limit or self._settings.vocab_size)
         if self.kind == "paths":
             choose_columns = functools.partial(columns_to_read, format)
             return [

@@ -51,6 +51,7 @@ class Distillation(NextToken):
         teacher = teacher_config(config)
         if not config.dry_run:
             tokenizer_choice.check_shared(config, teacher)
+        self.format.id_limit = teacher.vocab_size
         self.companions = {"teacher": teacher}
         self._alpha = _Annealed.of(config, "distill_alpha")
         self._temperature = _Annealed.of(config, "distill_temperature")

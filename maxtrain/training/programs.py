@@ -1,6 +1,5 @@
 """The compiled step, and its smaller forms for batches that need less than the whole of their rows."""
 
-import dataclasses
 import time
 
 import jax
@@ -19,7 +18,7 @@ class Programs:
 
     def with_room(self, room: int) -> jax.stages.Compiled:
         if room not in self._by_room:
-            smaller = dataclasses.replace(self._step, objective=self._step.objective.with_room(room))
+            smaller = self._step.with_room(room)
             self._by_room[room], _ = _compile(smaller, f"compiled for {room} tokens a device")
         return self._by_room[room]
 

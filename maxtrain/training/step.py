@@ -1,7 +1,7 @@
 """One training step: gradients over the microbatches, clipping and the update. It knows no model or loss."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,10 @@ class TrainStep:
     def state_shapes(self) -> Any:
         state: Any = split_weights(self.blueprint.shapes, self.info)
         return state._replace(optimizer=self.optimizer.shapes)
+
+    def with_room(self, room: int) -> Self:
+        """The same step, for batches that need no more than this: see `Objective.room`."""
+        return replace(self, objective=self.objective.with_room(room))
 
     def fresh_state(self, weights: Weights) -> TrainState:
         state = split_weights(weights, self.info)

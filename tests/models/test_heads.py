@@ -1,7 +1,5 @@
 """The chunked losses have the values and gradients of those over all the logits."""
 
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,7 @@ import pytest
 
 from maxtrain.config.building import blueprint_for, mesh_for
 from maxtrain.objectives.heads import cross_entropy, divergence, token_log_probs, token_scores
-from tests.support import ROOT, micro, train_step
+from tests.support import micro, run_on_devices, train_step
 
 
 def check_gradients(rows, length, **keys):
@@ -114,8 +112,6 @@ def test_log_probs_and_the_divergence_from_a_teacher_whose_vocabulary_is_padded_
 
 
 _ON_A_MESH = """
-import jax
-jax.config.update("jax_num_cpu_devices", 4)
 from tests.models.test_heads import check_gradients, check_sparse_heads
 
 for length in (3, 40):  # few tokens go to the head, and many have the head come to them
@@ -127,8 +123,7 @@ for length in (3, 1100):
 
 @pytest.mark.slow
 def test_they_have_them_on_a_mesh_too():
-    done = subprocess.run([sys.executable, "-c", _ON_A_MESH], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_on_devices(4, _ON_A_MESH)
 
 
 def test_a_z_loss_adds_no_matmul_to_a_training_step():

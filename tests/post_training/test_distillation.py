@@ -39,18 +39,26 @@ def test_the_loss_and_gradients_of_two_microbatches_are_the_formulas_at_that_ste
     step = train_step(config)
     weights = step.blueprint.initialize(0)
     batch = random_batch(step, lengths=[16, 3, 9, 0])
-    _, gradients, loss, _ = jax.jit(step.gradients)(step.fresh_state(weights), step.companions.load(), batch, 2)
+    _, gradients, loss, _ = jax.jit(step.gradients)(
+        step.fresh_state(weights), step.companions.load(), batch, 2
+    )
 
     rows = {name: values.reshape(4, -1) for name, values in batch.items()}
     real = rows["segment_ids"] != 0
-    taught = jax.nn.log_softmax(load_model(teacher_config(config))(jnp.minimum(rows["inputs"], 279)) / temperature)
+    taught = jax.nn.log_softmax(
+        load_model(teacher_config(config))(jnp.minimum(rows["inputs"], 279)) / temperature
+    )
 
     def plain(weights):
         logits = step.blueprint.bind(weights)(rows["inputs"])
         own = jax.nn.log_softmax(logits[..., :280] / temperature)
         divergence = jnp.sum(jnp.exp(taught) * (taught - own), axis=-1)
-        cross_entropy = -jnp.take_along_axis(jax.nn.log_softmax(logits), rows["targets"][..., None], -1)[..., 0]
-        return jnp.sum(real * (alpha * temperature**2 * divergence + (1 - alpha) * cross_entropy)) / real.sum()
+        cross_entropy = -jnp.take_along_axis(jax.nn.log_softmax(logits), rows["targets"][..., None], -1)[
+            ..., 0
+        ]
+        return (
+            jnp.sum(real * (alpha * temperature**2 * divergence + (1 - alpha) * cross_entropy)) / real.sum()
+        )
 
     expected_loss, expected = jax.jit(jax.value_and_grad(plain))(weights)
     np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
@@ -59,7 +67,9 @@ def test_the_loss_and_gradients_of_two_microbatches_are_the_formulas_at_that_ste
 
 def test_neither_models_logits_are_held_whole(teacher):
     text = train_step(student(teacher, max_target_length=768)).lower().as_text()
-    rows_of_logits = {int(np.prod([*map(int, dims.split("x"))])) for dims in re.findall(r"<([\dx]+)x300xf32", text)}
+    rows_of_logits = {
+        int(np.prod([*map(int, dims.split("x"))])) for dims in re.findall(r"<([\dx]+)x300xf32", text)
+    }
     assert max(rows_of_logits) == 1024  # one chunk, of 3,072 tokens
 
 
@@ -69,7 +79,9 @@ def test_a_student_takes_its_teachers_tokenizer_moves_towards_it_and_resumes_exa
     keys |= {"learning_rate_schedule_steps": 8}
     for run_name, steps in [("whole", 8), ("parts", 3), ("parts", 8)]:
         train(student(teacher, run_name=run_name, steps=steps, **keys))
-    whole, parts = ([row["learning/loss"] for row in read_metrics(tmp_path / name)] for name in ("whole", "parts"))
+    whole, parts = (
+        [row["learning/loss"] for row in read_metrics(tmp_path / name)] for name in ("whole", "parts")
+    )
     assert whole == parts and whole[-1] < 0.7 * whole[0]
     assert (tmp_path / "whole/tokenizer").exists() and not list(tmp_path.glob("whole/tokenizer/*.model"))
 
