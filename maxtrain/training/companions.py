@@ -1,8 +1,9 @@
 """The models that an objective reads and does not train, such as a reference or a teacher."""
 
+import contextlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maxtrain.api import Config, WeightInfo, Weights
@@ -10,7 +11,7 @@ from maxtrain.checkpoints.device_checksums import checksums_of
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config import values
 from maxtrain.config.building import blueprint_for
-from maxtrain.errors import ConfigError
+from maxtrain.errors import CheckpointError, ConfigError
 from maxtrain.models.blueprint import Blueprint
 from maxtrain.training.state import split_weights
 
@@ -29,6 +30,7 @@ class Companions:
     ):
         if "model" in configs:
             raise ConfigError('"model" is the one in training. Give the companion another name.')
+        self._config = config
         self._sources = {name: weight_source(WeightSettings.of(one)) for name, one in configs.items()}
         self._starting = {name for name, one in configs.items() if _is_same(one, config)}
         self._blueprints: dict[str, Blueprint] = {}
@@ -42,14 +44,25 @@ class Companions:
                 self._blueprints[name] = blueprint_for(configs[name], model.run.mesh)
                 self.shapes[name] = self._blueprints[name].shapes
 
+    def begin_at(self, origin: Mapping[str, Any]) -> None:
+        """Has the starting model read from where a run began, given as `Checkpoint.origin` gives it."""
+        if self._starting:
+            with _naming_the_origin():
+                source = weight_source(WeightSettings.of(values.replaced(self._config, origin)))
+            self._sources |= dict.fromkeys(self._starting, source)
+
     def describe(self) -> str:
-        return "; ".join(f"{name}, {source.describe()}" for name, source in self._sources.items())
+        return "; ".join(
+            f"{name}, {'the model that the run began with' if name in self._starting else source.describe()}"
+            for name, source in self._sources.items()
+        )
 
     def load(self) -> dict[str, Weights]:
-        return {
-            name: source.read(self._blueprints[name], self.shapes[name])
-            for name, source in self._sources.items()
-        }
+        weights = {}
+        for name, source in self._sources.items():
+            with _naming_the_origin() if name in self._starting else contextlib.nullcontext():
+                weights[name] = source.read(self._blueprints[name], self.shapes[name])
+        return weights
 
     def identify(self, weights: Mapping[str, Weights]) -> dict[str, str]:
         """For each, a text that changes with its weights, and not with their folder or the mesh."""
@@ -67,6 +80,14 @@ class Companions:
             else:
                 models[name] = blueprint.bind(weights[name])
         return models
+
+
+@contextlib.contextmanager
+def _naming_the_origin() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"The objective needs the model that the run began with. {error}") from error
 
 
 def _is_same(one: Config, other: Config) -> bool:

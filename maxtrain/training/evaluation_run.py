@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from maxtrain.api import Config
-from maxtrain.checkpoints.sources import WeightSettings, weight_source
+from maxtrain.api import Config, Objective
+from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys, weight_source
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import blueprint_for, mesh_for, model_name_of
 from maxtrain.data.loader import describe_data
+from maxtrain.models.blueprint import Blueprint
 from maxtrain.models.summary import describe_model, format_summary
 from maxtrain.runtime import process
 from maxtrain.runtime.memory import MemoryBudget
@@ -14,6 +15,8 @@ from maxtrain.training import agreement
 from maxtrain.training.assembly import objective_for
 from maxtrain.training.companions import Companions
 from maxtrain.training.evaluation import Evaluator
+from maxtrain.training.masks import Masks
+from maxtrain.training.resuming import stored_config
 from maxtrain.training.summary import activation_bytes, weight_needs
 
 
@@ -22,7 +25,7 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     mesh = mesh_for(config)
     blueprint = blueprint_for(config, mesh)
     objective = objective_for(config, own_objective)
-    companions = Companions(objective.companions, config, blueprint, blueprint.info)
+    companions = _companions(config, objective, blueprint)
     evaluator = Evaluator(config, mesh, objective, companions)
     source = weight_source(WeightSettings.of(config))
     budget = MemoryBudget.of(config)
@@ -45,3 +48,17 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     agreement.check_tokenizer(tokenizer)
     evaluator.check_data(tokenizer)
     return evaluator(source.read(blueprint), companions.load(), tokenizer)
+
+
+def _companions(config: Config, objective: Objective, blueprint: Blueprint) -> Companions:
+    """A run of this same objective is measured against the model that it began with."""
+    source = source_of_keys(WeightSettings.of(config))
+    run = source.checkpoint if objective.companions and isinstance(source, Saved) else None
+    if not (run and run.origin and run.config["objective"] == config.objective):
+        return Companions(objective.companions, config, blueprint, blueprint.info)
+    info = blueprint.info
+    if blueprint.adapter:  # The run may have trained other weights beside it.
+        info = Masks.of(stored_config(config, run)).freeze(info)
+    companions = Companions(objective.companions, config, blueprint, info)
+    companions.begin_at(run.origin)
+    return companions

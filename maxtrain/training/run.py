@@ -76,7 +76,7 @@ class Run:
             self._about |= self.start.about_weights()
             changes = self._announce_changes()
             programs, figures = self._compile()
-            companions = self.step.companions.load()
+            companions = self.start.companions(self.step.companions)
             identities = self.step.companions.identify(companions)
             self.start.check_companions(identities)
             if identities:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from maxtrain.api import Config, TrainState
+from maxtrain.api import Config, TrainState, Weights
 from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.format import Checkpoint, latest_checkpoint, open_checkpoint
 from maxtrain.checkpoints.layout import OPTIMIZER
@@ -18,6 +18,7 @@ from maxtrain.models.registry import model_spec
 from maxtrain.runtime import process
 from maxtrain.training import provenance
 from maxtrain.training.assembly import OwnCode
+from maxtrain.training.companions import Companions
 from maxtrain.training.feeds import Position, RunFeed
 from maxtrain.training.resuming import stored_config
 from maxtrain.training.state import split_weights
@@ -87,6 +88,17 @@ class StartingPoint:
                 raise
             process.warn(f"load_full_state_path: {other.change} This data starts at its beginning.")
             return open_at(None)
+
+    def companions(self, companions: Companions) -> dict[str, Weights]:
+        """Their weights. If those that the run began with have moved, its own keys may still find them."""
+        try:
+            companions.begin_at(self.origin)
+            return companions.load()
+        except CheckpointError:
+            if not self.resumed or self._config.load_full_state_path:
+                raise
+        companions.begin_at({})
+        return companions.load()
 
     def check_companions(self, identities: dict[str, str]) -> None:
         if not self.resumed:

@@ -1,6 +1,5 @@
 """The chunked losses have the values and gradients of those over all the logits."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

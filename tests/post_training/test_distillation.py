@@ -19,7 +19,7 @@ SMALL = {"base_num_decoder_layers": 1, "base_emb_dim": 24, "head_dim": 8, "base_
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
-    """Of another family and width, with a soft cap, and with its vocabulary padded less than the student's."""
+    """Of another family and width, with a soft cap, and with less padding in its vocabulary."""
     folder = tmp_path_factory.mktemp("teacher")
     config = micro(model_name="gemma2-9b", tokenizer_type="bytes", vocab_size=280, **SMALL)
     save_model(load_model(config), config, folder)
