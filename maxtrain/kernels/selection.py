@@ -206,6 +206,10 @@ class Kernels:
         chunks = math.ceil(tokens / max(256, fitting))
         return math.ceil(tokens / chunks)
 
+    def sparse_head_chunk(self, tokens: int, vocab: int) -> int:
+        """The same where the head is frozen and the last chunk that matters is only partly filled."""
+        return min(self.head_chunk(tokens, vocab), 128 if self.chip.platform == "cpu" else 1024)
+
     def cache_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         """On CPU bfloat16 is held as its bits, or XLA would convert a whole cache to change one row."""
         return jnp.dtype(jnp.uint16) if self.chip.platform == "cpu" and dtype == jnp.bfloat16 else dtype

@@ -167,8 +167,11 @@ def _in_chunks(
     count = local.targets.size
     size = kernels.head_chunk(count, vocab)
     first_id = lax.axis_index(by_vocab) * vocab if by_vocab else 0
+    skips = walk.sparse and not kernels.host_runs_loops
+    if skips and not walk.kernel_gradient:
+        size = kernels.sparse_head_chunk(count, vocab)
     order = None
-    if walk.sparse and count > size and not kernels.host_runs_loops:
+    if skips and count > size:
         order = jnp.argsort(local.weights.ravel() == 0)  # the tokens that matter come first
 
     def dot(lhs: Array, lhs_axis: int, rhs: Array, rhs_axis: int) -> Array:

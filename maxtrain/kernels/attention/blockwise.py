@@ -204,6 +204,8 @@ def _block_size(request: AttentionRequest, keys: int) -> int:
     if request.chip.platform != "cpu":
         return 1024
     seen = min(keys, request.mask.window or keys, request.mask.chunk or keys)
+    if request.mask.segments and seen > 512:  # A tile is paid for whole, however short its documents.
+        return 64
     return 128 if seen <= 512 else 256
 
 

@@ -9,6 +9,8 @@ from maxtrain.quant.dot import CustomDotGeneral, Dimensions, free_axes
 from maxtrain.quant.grouped import accumulator
 from maxtrain.runtime.chip import Chip
 
+_THIN = 8  # an operand that is this many times smaller than the other
+
 
 def product(chip: Chip, lhs: Array, rhs: Array, dimensions: Dimensions) -> Array:
     """`lax.dot_general` with a 32-bit result, which is three times as fast as a bf16 one."""
@@ -47,4 +49,12 @@ class CpuDotGeneral(CustomDotGeneral):
 
     def product(self, lhs: Array, rhs: Array, dimensions: Dimensions, gradient: str | None = None) -> Array:
         dtype = rhs.dtype if gradient == "lhs" else lhs.dtype
-        return product(self.chip, lhs.astype(dtype), rhs.astype(dtype), dimensions)
+        lhs = lhs.astype(dtype)
+        rhs = rhs.astype(dtype)
+        (summed, rhs_summed), (batch, _) = dimensions
+        if gradient == "rhs" and not batch and rhs.size * _THIN <= lhs.size:
+            # The left operand has to be transposed. For an adapter's gradient, the other is far smaller.
+            swapped = product(self.chip, rhs, lhs, ((rhs_summed, summed), ((), ())))
+            rhs_free = range(rhs.ndim - len(rhs_summed))
+            return jnp.moveaxis(swapped, rhs_free, range(-len(rhs_free), 0))
+        return product(self.chip, lhs, rhs, dimensions)
