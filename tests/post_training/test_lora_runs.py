@@ -25,7 +25,6 @@ pytestmark = pytest.mark.xdist_group("lora")
 QLORA = {"enable_lora": True, "lora_rank": 2, "lora_alpha": 4, "lora_weight_qtype": "nf4"}
 QLORA["lora_module_path"] = "query|mlp.down"
 A, B = (f"base_model.model.model.layers.1.mlp.down_proj.lora_{half}.weight" for half in "AB")
-LOSSES_OF_FORMAT_2 = []
 
 
 def tuning(folder, run_name, **keys):
@@ -107,12 +106,12 @@ def test_a_base_with_one_other_value_is_noticed_on_loading_and_on_resuming(folde
     tensors = support.tensors_of("llama")
     tensors["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-3
     support.write_folder(tmp_path / "llama", support.recorded("llama")["config"], tensors)
-    with pytest.raises(CheckpointError, match="base of the adapter .* has changed"):
+    with pytest.raises(CheckpointError, match=r"base of the adapter .* has changed"):
         load_model(configure(hf_model=tmp_path / "llama", hf_lora_adapter_path=folder / "run"))
     shutil.copytree(folder / "run", tmp_path / "run")
-    with pytest.raises(CheckpointError, match="base of the adapter .* has changed"):
+    with pytest.raises(CheckpointError, match=r"base of the adapter .* has changed"):
         train(tuning(tmp_path, "run", steps=4))
-    with pytest.raises(CheckpointError, match="lora.lora_rank was 2 and is 3"):
+    with pytest.raises(CheckpointError, match=r"lora.lora_rank was 2 and is 3"):
         train(tuning(folder, "run", lora=QLORA | {"lora_rank": 3}))
 
 
@@ -189,7 +188,7 @@ def test_what_peft_cannot_hold_and_an_export_over_the_base_are_refused(folder, t
     weights["layers.0:2:1.mlp.up.kernel"] *= 2
     save_model(weights, config, tmp_path / "saved")
     keys = {"load_parameters_path": tmp_path / "saved", "export_adapter": True}
-    with pytest.raises(ConfigError, match="cannot write layers.mlp.up.kernel"):
+    with pytest.raises(ConfigError, match=r"cannot write layers.mlp.up.kernel"):
         export_hf(configure(**keys, export_dir=tmp_path / "out"))
     with pytest.raises(ConfigError, match="the adapter's own base"):
         export_hf(configure(load_parameters_path=folder / "run", export_dir=folder / "llama"))

@@ -1,0 +1,222 @@
+run_name: run
+base_output_directory: .
+steps: 3
+tiny: false
+dry_run: false
+log_period: 100
+enable_tensorboard: false
+metrics_file: ''
+results_file: ''
+init_weights_seed: 3
+rules_version: 2
+plugins: []
+hardware: ''
+cpu_devices: 0
+memory_limit_gb: 0.0
+jax_cache_dir: ~/jax_cache
+env: {}
+jax_distributed_initialization_timeout: 300
+jax_distributed_heartbeat_timeout: 100
+model_name: default
+hf_model: ''
+hf_revision: ''
+decoder_block: llama2
+base_emb_dim: 16
+base_num_query_heads: 2
+base_num_kv_heads: 2
+head_dim: 4
+base_mlp_dim: 16
+base_num_decoder_layers: 2
+vocab_size: 264
+mlp_activations:
+- silu
+- linear
+mlp_activations_limit: -1.0
+mlp_bias: false
+logits_via_embedding: false
+final_logits_soft_cap: 0.0
+normalization_layer_epsilon: 1.0e-05
+attention_type: global
+layer_types: []
+sliding_window_size: 0
+attention_bias: false
+attn_logits_soft_cap: 0.0
+query_pre_attn_scalar: 0.0
+global_head_dim: 0
+global_num_kv_heads: 0
+share_kv_projections: false
+q_lora_rank: 0
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+rope_max_timescale: 10000.0
+local_rope_max_timescale: -1.0
+rope_type: default
+rope_linear_scaling_factor: 1.0
+rope_factor: 40.0
+original_max_position_embeddings: 4096
+max_position_embeddings: 163840
+rope_low_freq_factor: 1.0
+rope_high_freq_factor: 4.0
+beta_slow: 1.0
+beta_fast: 32.0
+rope_truncate: true
+rope_attention_factor: 0.0
+mscale: 1.0
+global_rope_proportion: 0.25
+num_experts: 1
+num_experts_per_tok: 1
+base_moe_mlp_dim: -1
+shared_experts: 0
+first_num_dense_layers: 0
+dense_layers: []
+norm_topk_prob: false
+routed_scaling_factor: 1.0
+n_routing_groups: -1
+topk_routing_group: -1
+per_device_batch_size: 2
+eval_per_device_batch_size: 0
+max_target_length: 16
+gradient_accumulation_steps: 1
+learning_rate: 0.03
+lr_schedule_type: cosine
+warmup_steps_fraction: 0.1
+learning_rate_final_fraction: 0.1
+learning_rate_schedule_steps: 6
+wsd_decay_steps_fraction: 0.1
+wsd_decay_style: linear
+opt_type: adamw
+adam_b1: 0.9
+adam_b2: 0.95
+adam_eps: 1.0e-08
+adam_weight_decay: 0.1
+adamw_mask: []
+muon_beta: 0.95
+muon_weight_decay: 0.0
+muon_consistent_rms: 0.0
+trainable_parameters_mask:
+- final_norm
+mu_dtype: ''
+gradient_clipping_threshold: 1.0
+objective: next_token
+z_loss_multiplier: 0.0
+load_balance_loss_weight: 0.0
+dropout_rate: 0.0
+enable_dropout: true
+abort_on_nan_loss: true
+use_sft: false
+sft_train_on_completion_only: false
+chat_template: ''
+chat_template_path: ''
+chat_template_kwargs: {}
+lora:
+  enable_lora: true
+  lora_rank: 2
+  lora_alpha: 4.0
+  lora_module_path: value|down
+  lora_weight_qtype: ''
+  lora_tile_size: 0
+  lora_restore_path: ''
+export_adapter: false
+use_dpo: false
+dpo:
+  algo: dpo
+  dpo_beta: 0.1
+  dpo_label_smoothing: 0.0
+  orpo_lambda: 0.1
+  simpo_gamma: 0.5
+  max_prompt_length: -1
+rl:
+  num_generations: 2
+teacher_overrides: {}
+distill_alpha: 0.5
+distill_alpha_end: -1.0
+distill_alpha_schedule: constant
+distill_temperature: 1.0
+distill_temperature_end: -1.0
+distill_temperature_schedule: constant
+dtype: float32
+weight_dtype: float32
+logits_dot_in_fp32: false
+quantization: ''
+attention: autoselected
+scan_layers: true
+remat_policy: none
+skip_padding: true
+sparse_matmul: true
+megablox: true
+capacity_factor: -1.0
+ici_data_parallelism: 1
+ici_fsdp_parallelism: -1
+ici_tensor_parallelism: 1
+ici_expert_parallelism: 1
+ici_context_parallelism: 1
+ici_autoregressive_parallelism: 1
+dcn_data_parallelism: -1
+dcn_fsdp_parallelism: 1
+dcn_tensor_parallelism: 1
+dcn_expert_parallelism: 1
+dcn_context_parallelism: 1
+dcn_autoregressive_parallelism: 1
+dataset_type: ''
+data_format: ''
+dataset_path: text.jsonl
+eval_dataset_path: ''
+dataset_name: c4/en:3.1.0
+eval_dataset_name: ''
+train_split: train
+eval_split: validation
+train_data_columns:
+- text
+eval_data_columns: []
+hf_path: ''
+hf_name: ''
+hf_data_dir: ''
+hf_train_files: ''
+hf_eval_files: ''
+hf_access_token: ''
+tokenizer_path: ''
+tokenizer_type: bytes
+tiktoken_encoding: ''
+add_bos: true
+add_eos: true
+packing: true
+max_segments_per_seq: -1
+synthetic_documents_per_row: 1
+enable_data_shuffling: true
+data_shuffle_seed: 0
+num_epoch: 1
+data_streams: 0
+eval_interval: -1
+eval_steps: -1
+enable_checkpointing: true
+async_checkpointing: true
+checkpoint_period: 10000
+max_num_checkpoints_to_keep: 0
+load_parameters_path: ''
+load_full_state_path: ''
+export_dir: ''
+profiler: ''
+skip_first_n_steps_for_profiler: 1
+profiler_steps: 5
+compile_topology: ''
+compile_topology_num_slices: 1
+compiled_hlo_file: ''
+prompt: I love to
+prompts_file: ''
+use_chat_template: false
+max_new_tokens: -1
+max_prefill_predict_length: 64
+decode_sampling_strategy: greedy
+decode_sampling_temperature: 1.0
+decode_sampling_top_k: 0
+decode_sampling_nucleus_p: -1.0
+quantize_kvcache: false
+kv_quant_axis: heads_and_dkv
+kv_quant_dtype: int8
+inference_microbenchmark_prefill_lengths: 64,128,256,512,1024
+inference_microbenchmark_stages: prefill,generate
+inference_microbenchmark_loop_iters: 10
+inference_microbenchmark_log_file_path: ''
+inference_metadata_file: ''
