@@ -77,6 +77,10 @@ def settled_adapter_keys(merged: Values, brought: Values, notices: list[str]) ->
         as_written = {RANK: folder.options.values["r"], ALPHA: folder.options.values["lora_alpha"]}
         if ignored := folder.options.ignored:
             notices.append(f"These options of {folder.name} have no effect here: {', '.join(ignored)}.")
+        if not any(merged[key] for key in SOURCE_KEYS):
+            notices.append(
+                f"{folder.name} names no base, and neither does hf_model, so the base is fresh weights."
+            )
     if not stored:
         rank = merged[RANK] or _DEFAULT_RANK
         return {RANK: rank, ALPHA: merged[ALPHA] or float(rank)} if merged[ENABLE] else {}

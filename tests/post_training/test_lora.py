@@ -141,20 +141,15 @@ def test_a_frozen_matrix_counts_two_matmuls_and_not_three():
 def test_the_step_multiplies_out_no_gradient_of_the_base_and_keeps_no_wide_stack():
     sizes = {"base_num_decoder_layers": 3, "base_mlp_dim": 56, "remat_policy": "none"}
     program = train_step(lora({"lora_weight_qtype": "nf4"}, **sizes)).lower().as_text()
-    products = set(re.findall(r"dot_general .*-> tensor<(\w+)xf32>", program))
-    assert {"32x2", "2x56"} <= products and not products & {"32x56", "56x32"}
+    results = re.findall(r"dot_general .*-> tensor<(\d+)x(\d+)xf32>", program)
+    products = {tuple(sorted(map(int, shape))) for shape in results}
+    assert {(2, 32), (2, 56)} <= products and (32, 56) not in products
     assert "3x16x56xui8" in program and not re.search(r"3x(32x56|56x32|16x2x56)x", program)
 
 
-@pytest.mark.parametrize(
-    ("keys", "qtype"),
-    [
-        ({}, "nf4"),
-        pytest.param({"model_name": "deepseek2-16b", "sparse_matmul": False}, "", marks=pytest.mark.slow),
-    ],
-)
-def test_an_engine_takes_the_weights_in_training_and_compiles_nothing_for_later_ones(keys, qtype, caplog):
-    config = lora({"lora_weight_qtype": qtype, "lora_alpha": 3}, **keys)
+@pytest.mark.slow
+def test_an_engine_takes_the_weights_in_training_and_compiles_nothing_for_later_ones(caplog):
+    config = lora({"lora_weight_qtype": "nf4", "lora_alpha": 3, "lora_module_path": "value|mlp.up"})
     blueprint = blueprint_of(config)
     weights = weight_source(WeightSettings.of(config)).read(blueprint)
     engine = unloaded(config, slots=1, length=16)

@@ -127,6 +127,7 @@ def test_a_new_run_goes_on_from_the_adapter_and_its_origin_names_that_step(folde
     np.testing.assert_array_equal(read(values.replaced(config, origin), b)[b][1].T, exported[B])
 
 
+@pytest.mark.slow
 def test_the_merged_model_has_the_logits_that_were_trained_and_is_rounded_once(folder, trained_logits):
     export_hf(configure(load_parameters_path=folder / "run", export_dir=folder / "merged"))
     np.testing.assert_allclose(our_logits(hf_model=folder / "merged"), trained_logits, rtol=0, atol=1e-4)

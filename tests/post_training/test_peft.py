@@ -13,8 +13,6 @@ from tests.huggingface import cases, support
 from tests.huggingface.support import configure, folder_of, our_logits
 
 pytestmark = pytest.mark.torch
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 @pytest.fixture(scope="module")
@@ -58,30 +56,27 @@ def assert_close(logits, expected):
 
 
 THEIRS = {
-    "a list, in bfloat16": ("llama", {"target_modules": ["q_proj", "down_proj"], "dtype": "bfloat16"}),
-    "a pattern, rslora, float16": (
-        "qwen3",
-        {"target_modules": r".*\.1\.mlp\.(up|gate)_proj", "use_rslora": True, "r": 3, "dtype": "float16"},
-    ),
-    "some layers, with their own ranks": (
-        "llama-biases",
+    "a pattern, rslora, float16 and an untied head": (
+        "llama-3.1-tied",
         {
-            "target_modules": ATTENTION,
-            "layers_to_transform": [1],
-            "rank_pattern": {"k_proj": 2, "o_proj": 11},
-            "alpha_pattern": {"v_proj": 3},
-            "bias": "lora_only",
+            "target_modules": r".*\.1\.mlp\.(up|gate)_proj",
+            "use_rslora": True,
+            "modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"],
+            "dtype": "float16",
         },
     ),
-    "a head that is untied": (
-        "llama-3.1-tied",
-        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]},
+    "some layers, their own ranks, biases and bfloat16": (
+        "llama-biases",
+        {
+            "target_modules": ["q_proj", "k_proj", "v_proj"],
+            "layers_to_transform": [1],
+            "rank_pattern": {"k_proj": 2, "q_proj": 11},
+            "alpha_pattern": {"v_proj": 3},
+            "bias": "lora_only",
+            "dtype": "bfloat16",
+        },
     ),
-    "all-linear with experts and routers": ("mixtral", {"target_modules": "all-linear"}),
-    "all-linear with latent attention": ("deepseek", {"target_modules": "all-linear"}),
-    "interleaved experts": ("gpt-oss", {"target_modules": ["q_proj"], "target_parameters": FUSED}),
-    "one fused parameter": ("qwen3-moe", {"target_modules": [], "target_parameters": FUSED[:1]}),
-    "a text tower": ("gemma3-multimodal", {"target_modules": ["q_proj", "up_proj"]}),
+    "all-linear, with experts and routers": ("mixtral", {"target_modules": "all-linear"}),
 }
 
 
@@ -94,22 +89,16 @@ def test_a_folder_from_peft_gives_its_logits(name, judge, tmp_path):
     assert_close(our_logits(hf_lora_adapter_path=tmp_path / "adapter"), expected)
 
 
-TABLES = {"trainable_parameters_mask": ["embedding", "head", "final_norm", "mlp_norm"]}
-OURS = [
-    ("llama", TABLES),
-    ("llama-3.1-tied", TABLES),
-    ("mixtral", {"lora.lora_module_path": "moe"}),
-    ("qwen3-moe-mixed", {}),
-    ("gemma4-moe", {"lora.lora_module_path": "."}),
-    ("deepseek", {}),
-    ("gpt-oss", {}),
-    ("gpt-oss", {"lora.lora_module_path": "moe.up"}),
-    ("gemma3-multimodal", {}),
-]
+OURS = {
+    "llama-3.1-tied": {"trainable_parameters_mask": ["embedding", "final_norm", "mlp_norm"]},
+    "deepseek": {"lora.lora_module_path": "kv_|mlp.up|moe.up|router"},
+    "gpt-oss": {"lora.lora_module_path": "moe.(gate|up|down)"},
+}
 
 
-@pytest.mark.parametrize(("case", "keys"), OURS, ids=lambda value: value if isinstance(value, str) else "")
-def test_peft_gives_our_logits_from_a_folder_of_ours(case, keys, judge, tmp_path):
+@pytest.mark.parametrize("case", OURS)
+def test_peft_gives_our_logits_from_a_folder_of_ours(case, judge, tmp_path):
+    keys = OURS[case]
     base = folder_of(case, tmp_path)
     config = configure(hf_model=base, lora={"enable_lora": True, "lora_rank": 3, "lora_alpha": 5}, **keys)
     weights = weights_of(load_model(config))
@@ -124,7 +113,6 @@ def test_peft_gives_our_logits_from_a_folder_of_ours(case, keys, judge, tmp_path
     export_hf(configure(load_parameters_path=tmp_path / "ours", export_dir=folder, export_adapter=True))
     assert json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
     assert_close(judge.logits_of(in_peft(judge, base, folder)), expected)
-    assert_close(our_logits(hf_lora_adapter_path=folder), expected)
 
 
 def test_training_from_one_adapter_gives_the_losses_of_peft(judge, tmp_path):

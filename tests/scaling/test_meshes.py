@@ -23,7 +23,7 @@ DROPLESS = {
 CAPACITY = DROPLESS | {"sparse_matmul": False, "capacity_factor": 1.0}
 UNDIVIDED = DROPLESS | {"rows": 2, "vocab_size": 67, "base_num_query_heads": 6, "base_num_kv_heads": 3}
 SCANNED = {"gradient_accumulation_steps": 2, "dropout_rate": 0.1, "remat_policy": "full"}
-QLORA = {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4"}
+QLORA = {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4", "lora.lora_module_path": "moe.(up|down)"}
 
 QUICK = {
     "dense, three axes": (DENSE, {"fsdp": 2, "tensor": 2, "context": 2}),

@@ -80,6 +80,8 @@ def _opened(model: ModelFiles) -> Iterator[Options]:
     """Gives the file's content, and names the file in whatever its reading raises."""
     where = f"hf_model={model.hf_model}"
     if not (file := model.fetch(CONFIG)):
+        if model.fetch("adapter_config.json"):
+            raise CheckpointError(f"{where} holds an adapter, and no model: use lora.lora_restore_path.")
         raise CheckpointError(f"{where} holds no {CONFIG}. For a run of ours, set load_parameters_path.")
     given = read_json(file, LARGEST_CONFIG)
     try:
