@@ -22,20 +22,20 @@ def describe_model(name: str, blueprint: Blueprint, packed: bool) -> dict[str, s
         **own_lines,
         "numerics": f"{run.dtype} matmuls, {run.weight_dtype} weights",
         "quantization": quantization,
-        "adapter": _describe_adapter(blueprint),
+        **_describe_adapter(blueprint),
     }
 
 
-def _describe_adapter(blueprint: Blueprint) -> str:
+def _describe_adapter(blueprint: Blueprint) -> dict[str, str]:
     if not blueprint.adapter:
-        return ""
+        return {}
     lora = blueprint.adapter.lora
     factors = [without_layer_numbers(name) for name in blueprint.shapes if name.endswith(FACTORS[0])]
     modules = sorted({name.removeprefix("layers.").removesuffix(FACTORS[0]) for name in factors})
     text = f"rank {lora.lora_rank}, alpha {lora.lora_alpha:g}, on {', '.join(modules)}"
-    return (
-        f"{text}; the base's projections are in {lora.lora_weight_qtype}" if lora.lora_weight_qtype else text
-    )
+    if lora.lora_weight_qtype:
+        text += f"; the base's projections are in {lora.lora_weight_qtype}"
+    return {"adapter": text}
 
 
 def _describe_mesh(run: Execution) -> str:
