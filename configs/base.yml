@@ -239,7 +239,7 @@ compiled_hlo_file: ""  # Where `train_compile` writes the optimized HLO, as text
 
 ## Inference
 prompt: "I love to"  # The text that `decode` continues.
-prompts_file: ""  # Many prompts instead: a `.txt` with one a line, or `.jsonl` rows with `prompt`.
+prompts_file: ""  # Many prompts instead: a `.txt` with one a line, or JSON or Parquet rows with `prompt`, `messages` or another shape of docs/sft.md.
 use_chat_template: false  # Wrap each prompt in the model's chat template.
 max_new_tokens: -1  # [> 0, or -1] Most tokens to generate; -1 fills `max_target_length`.
 max_prefill_predict_length: 64  # [> 0] The prompt length to compile for. A longer prompt gets a larger bucket.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ml_collections import FrozenConfigDict
 
-from maxtrain.config import maxtext
+from maxtrain.config import chat, maxtext
 from maxtrain.errors import ConfigError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime.mesh_shape import MeshSettings
@@ -15,7 +15,7 @@ _ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text
 
 
 def check(config: FrozenConfigDict) -> None:
-    rules = _heads, _layers, _experts, _run, _inference, _not_built
+    rules = _heads, _layers, _experts, _run, chat.problems, _inference, _not_built
     _refuse(*(problem for rule in rules for problem in rule(config)))
     model_spec(config)
     MeshSettings.of(config).check()

@@ -43,6 +43,10 @@ ALIASES = {
 }
 
 
+# These name code that rewrites each record. They are accepted only when empty.
+FORMATTING_KEYS = ("formatting_func_path", "formatting_func_kwargs")
+
+
 def foreign_key(name: str) -> Key:
     """One of `NO_EFFECT` or `NEUTRAL_ONLY`."""
     if name in NEUTRAL_ONLY:

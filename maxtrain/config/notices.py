@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import FrozenConfigDict
 
 from maxtrain import registered
-from maxtrain.config import maxtext, values
+from maxtrain.config import chat, maxtext, values
 from maxtrain.config.schema import architecture_keys
 from maxtrain.errors import ConfigError
 from maxtrain.layers.specs import ModelSpec
@@ -79,4 +79,5 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
         (not c.compile_topology, "without a compile_topology", "compile_topology_num_slices"),
         (not c.quantize_kvcache, "with quantize_kvcache=false", "kv_quant_axis kv_quant_dtype"),
         (c.prompts_file, "beside prompts_file", "prompt"),
+        *chat.switched_off(c),
     ]

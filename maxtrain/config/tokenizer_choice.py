@@ -7,10 +7,13 @@ from absl import logging
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
-from maxtrain.config import values
+from maxtrain.config import chat, values
 from maxtrain.config.model_tokens import with_models_tokens
+from maxtrain.config.schema import default_values
+from maxtrain.data.conversations import language_format
 from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer
+from maxtrain.data.tokenizers.chat_choice import ChatSettings, choose_for_decoding, is_choice_of
 from maxtrain.data.tokenizers.encoding import EncodingSettings
 from maxtrain.errors import CheckpointError, DataError
 from maxtrain.runtime import process
@@ -59,7 +62,20 @@ def for_resuming(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
             f"{asked} is not the tokenizer of {checkpoint.path}. "
             "Leave it out to resume, or use another run_name."
         )
+    _check_same_template(config, checkpoint, stored)
     return stored
+
+
+def _check_same_template(config: Config, checkpoint: Checkpoint, stored: Tokenizer) -> None:
+    """The name that a run was given means the template that it stored, whatever is found there today."""
+    given = values.flattened(config)
+    changed = [key for key in chat.TEMPLATE_KEYS if given[key] and given[key] != checkpoint.config.get(key)]
+    unchanged = {key: default_values()[key] for key in chat.TEMPLATE_KEYS if key not in changed}
+    if changed and not is_choice_of(ChatSettings.of(values.replaced(config, unchanged)), stored):
+        raise CheckpointError(
+            f"{' and '.join(changed)} would change the chat template of {checkpoint.path}. "
+            "Leave that out to resume, or use another run_name."
+        )
 
 
 def for_evaluation(config: Config, format: Format) -> Tokenizer | None:
@@ -69,10 +85,14 @@ def for_evaluation(config: Config, format: Format) -> Tokenizer | None:
     return with_models_tokens(config, tokenizer) if tokenizer else None
 
 
-def for_decoding(config: Config) -> Tokenizer:
+def for_decoding(config: Config, has_conversations: bool = False) -> Tokenizer:
     """Fresh weights get the one that training would make."""
     _refuse_to_invent(config, "A prompt is text")
-    return named(config) or prepare_tokenizer(config) or load_tokenizer("", "bytes")
+    tokenizer = named(config) or prepare_tokenizer(config, format=language_format(config))
+    tokenizer = tokenizer or load_tokenizer("", "bytes")
+    if config.use_chat_template or has_conversations:
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
+    return tokenizer
 
 
 def for_saving(config: Config) -> Tokenizer | None:
@@ -93,6 +113,8 @@ def for_saving(config: Config) -> Tokenizer | None:
         raise DataError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size={config.vocab_size}."
         )
+    if tokenizer and any(config[key] for key in chat.TEMPLATE_KEYS):
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
     return tokenizer
 
 

@@ -39,6 +39,9 @@ def typed(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
             mapping, dot, entry = name.partition(".")
             if dot and mapping in _MAPPINGS:
                 name, value = mapping, {entry: value}
+            if mapping in maxtext.FORMATTING_KEYS:
+                _refuse_formatting(name, value)
+                continue
             if name in maxtext.ALIASES and value in ("", None):
                 continue  # MaxText's files list these keys empty, which must not clear ours.
             key = _find(name)
@@ -48,6 +51,14 @@ def typed(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     except ConfigError as error:
         raise ConfigError(f"{source}: {error}" if source else str(error)) from None
     return values
+
+
+def _refuse_formatting(name: str, value: Any) -> None:
+    if value not in ("", None, {}, "{}"):
+        raise ConfigError(
+            f"{name} is not supported. The usual shapes of data are found from their columns. For another, "
+            "name a subclass of ChatFormat with plugins and data_format: see docs/sft.md."
+        )
 
 
 def _with_dotted_names(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Formats whose records are conversations, and the one that supervised fine-tuning reads."""
 
+import abc
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -45,7 +46,6 @@ class TemplateFormat(Format):
     """
 
     needs_tokenizer = True
-    unit = "conversations"  # What its records are called in messages.
     template: ChatTemplate
 
     def __init__(self, config: Config) -> None:
@@ -66,6 +66,12 @@ class TemplateFormat(Format):
         other.named_columns = self._evaluation_columns
         return other
 
+
+class ReplyFormat(TemplateFormat):
+    """A format whose records hold the replies to train on. A run starts with a survey of them."""
+
+    unit: str  # What its records are called in messages.
+
     def tokenize(self, found: Conversation | Completion) -> replies.Tokens:
         """All of its ids, and which of them are a reply's. Raises `ValueError`."""
         encoding = self._chat_settings.encoding
@@ -80,21 +86,22 @@ class TemplateFormat(Format):
             tokens = replies.encode_conversation(self.template, found)
         return tokens._replace(ids=in_vocabulary(tokens.ids, encoding.vocab_size))
 
+    @abc.abstractmethod
     def sequences_in(self, encoded: Any) -> Mapping[str, Fitted]:
-        """The sequences in what `encode` gave, by name, for the run's report. Empty if there are none."""
-        return {}
+        """The sequences in what `encode` gave, by name, for the survey."""
 
 
-class ChatFormat(TemplateFormat, PackedFormat):
+class ChatFormat(ReplyFormat, PackedFormat):
     """Conversations, packed whole. Beside the fields of text, `loss_weights` is 1 at each trained target.
 
     A subclass may override `encode`, and give this one a record of a shape that it knows.
     """
 
     name = "chat"
+    unit = "conversations"
 
     def __init__(self, config: Config) -> None:
-        TemplateFormat.__init__(self, config)
+        ReplyFormat.__init__(self, config)
         PackedFormat.__init__(self, config)
         self.fields = {**self.fields, LOSS_WEIGHTS: self.fields["targets"]}
         self._trains_replies_only = config.sft_train_on_completion_only
@@ -116,7 +123,7 @@ class ChatFormat(TemplateFormat, PackedFormat):
         return BestFitPacker(trained, options.epoch_of, length=self._length, max_segments=self._max_segments)
 
     def sequences_in(self, encoded: Any) -> Mapping[str, Fitted]:
-        return {"conversation": encoded}
+        return {"conversation": encoded} if isinstance(encoded, Fitted) else {}
 
     def built_in_records(self, held_out: bool) -> Sequence[Mapping[str, Any]]:
         return builtin_chat.conversations(held_out)

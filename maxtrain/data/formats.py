@@ -181,6 +181,8 @@ def no_data_for(format: Format, kind: str) -> DataError:
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
+    elif isinstance(value, bytes):
+        yield value.decode(errors="ignore")
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(item)
@@ -215,16 +217,19 @@ def columns_to_read(format: Format, found: Sequence[str]) -> Sequence[str]:
     return found
 
 
-def to_example(format: Format, record: Mapping[str, Any], vocab_size: int) -> Example | None:
-    """What the format makes of a record, checked; None if it leaves the record out. Raises `ValueError`."""
-    if isinstance(format, PackedFormat):
-        record = _with_strings(record)
+def encode_record(format: Format, record: Mapping[str, Any]) -> Any:
+    """What the format's `encode` gives. Raises `ValueError`."""
     try:
-        encoded = format.encode(record)
+        return format.encode(_with_strings(record) if isinstance(format, PackedFormat) else record)
     except KeyError as error:
         raise ValueError(
             f"{type(format).__name__}.encode found no {error}; the record's columns are {sorted(record)}"
         ) from error
+
+
+def to_example(format: Format, record: Mapping[str, Any], vocab_size: int) -> Example | None:
+    """What the format makes of a record, checked; None if it leaves the record out. Raises `ValueError`."""
+    encoded = encode_record(format, record)
     if encoded is None:
         return None
     if isinstance(format, PackedFormat):

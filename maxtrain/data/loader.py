@@ -11,12 +11,14 @@ from maxtrain.api import Config, Field, Format
 from maxtrain.data import batches, estimate
 from maxtrain.data import position as positions
 from maxtrain.data.batches import Batch, HostRows, ReadAhead, RowRecipe
+from maxtrain.data.conversations import ReplyFormat
 from maxtrain.data.formats import RandomRows, RecordText, TextFormat, reads_masks
 from maxtrain.data.order import OrderSettings, shuffled_once
 from maxtrain.data.packing import LOSS_WEIGHTS
 from maxtrain.data.position import Position, merge_positions
 from maxtrain.data.selection import DatasetSettings, Selection
 from maxtrain.data.sources import Source
+from maxtrain.data.survey import Survey, take_survey
 from maxtrain.data.tokenizers import Tokenizer, TokenizerSettings
 from maxtrain.data.tokenizers.encoding import EncodingSettings, check_fits
 from maxtrain.data.tokenizers.training import train_tokenizer
@@ -81,6 +83,19 @@ def open_sources(
     if format.needs_tokenizer:
         format = format.with_tokenizer(tokenizer) if tokenizer else RecordText(config, format)
     return selection.open(format)
+
+
+def survey_data(
+    config: Config, format: Format, tokenizer: Tokenizer | None, evaluation: bool = False
+) -> Survey | None:
+    """An example of the conversations or pairs, and how many do not fit. None for other data."""
+    is_synthetic = Selection(DatasetSettings.of(config), evaluation).kind == "synthetic"
+    if not isinstance(format, ReplyFormat) or tokenizer is None or is_synthetic:
+        return None
+    sources = open_sources(config, evaluation, format=format)
+    if evaluation:
+        format = format.for_evaluation()
+    return take_survey(sources, format.with_tokenizer(tokenizer))
 
 
 def prepare_tokenizer(

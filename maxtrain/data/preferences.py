@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from maxtrain.api import Config, Field
-from maxtrain.data.conversations import Fitted, TemplateFormat, fit
+from maxtrain.data.conversations import Fitted, ReplyFormat, fit
 from maxtrain.data.packing import FIELDS, LOSS_WEIGHTS, Row, row_of
 from maxtrain.data.readers import builtin, builtin_chat
 from maxtrain.data.replies import Tokens
@@ -26,7 +26,7 @@ class _PairRow(dict[str, np.ndarray]):
         self.sides = dict(zip(_SIDES, sides, strict=True))
 
 
-class PreferenceFormat(TemplateFormat):
+class PreferenceFormat(ReplyFormat):
     """Each field is [2, length]: the prompt with the chosen reply, then with the rejected one.
 
     `loss_weights` is 1 at the replies' targets. Padding comes last, and has segment 0.

@@ -20,7 +20,6 @@ from maxtrain.data.tokenizers.chat import ChatTemplate, TemplateError
 from maxtrain.data.tokenizers.kinds import as_ids
 
 _MARKER = "MaxtrainMarker7c1e"
-_CALL_MARKER = "MaxtrainCall7c1e"
 
 
 class Tokens(NamedTuple):
@@ -57,6 +56,7 @@ class _ReplyFinder:
         self._template = template
         self._conversation = conversation
         self._messages = conversation.messages
+        self._turn_ends = template.turn_ends(conversation.tools)
         self._text, self._blocks = template.render(self._messages, conversation.tools, conversation.variables)
         self._ids, self._starts, self._ends = template.tokenizer.encode_rendered(self._text)
 
@@ -69,7 +69,7 @@ class _ReplyFinder:
 
         ids = self._ids
         if any(reply.stop > len(ids) for reply in replies):
-            ids = [*ids, *as_ids(self._template.turn_ends.last)]
+            ids = [*ids, *as_ids(self._turn_ends.last)]
         is_reply = np.zeros(len(ids), bool)
         for reply in replies:
             is_reply[reply.start : reply.stop] = True
@@ -77,37 +77,50 @@ class _ReplyFinder:
 
     def _find_reply(self, index: int) -> range:
         """Its tokens. They reach one past the text's if the template leaves the last reply open."""
-        written, starts_with_content = self._find_written(index)
+        written = self._find_marked(index, _marked(self._messages[index]))
         prompt_end = self._prompt_end(index)
         if written is None:
-            if prompt_end is None:
-                raise self._hidden(index)
-            written = range(prompt_end, prompt_end)
-        # The model must itself write what follows the generation prompt, such as a reasoning block.
-        follows_prompt = prompt_end is not None and prompt_end <= written.start
-        start = prompt_end if prompt_end is not None and follows_prompt else written.start
+            if prompt_end is None or "tool_calls" not in self._messages[index]:
+                raise ValueError(f"the chat template leaves out the reply in message {index + 1}")
+            written = range(prompt_end, prompt_end)  # It does not write the last call's arguments.
+        if prompt_end is not None:
+            # The model must itself write what follows the generation prompt, such as a reasoning block.
+            start = min(prompt_end, written.start)
+        else:
+            start = self._start_without_prompt(index, written)
 
         if self._blocks:
-            blocks = [block for block in self._blocks if block[0] <= written.stop and block[1] >= start]
-            if not blocks:
+            starts = [first for first, stop in self._blocks if first <= written.stop and stop >= start]
+            if not starts:
                 return range(0)  # The template's author leaves this reply out.
-            start = max(start, blocks[0][0]) if follows_prompt else blocks[0][0]
-        elif not follows_prompt and not starts_with_content:
-            raise self._hidden(index)
+            start = starts[0] if prompt_end is None else max(start, starts[0])
         return range(bisect.bisect_right(self._ends, start), self._turn_end(index, written.stop))
 
-    def _find_written(self, index: int) -> tuple[range | None, bool]:
-        """The characters from the reply's text through its last call's arguments, and whether it has text."""
-        marked = self._render_with(index, _marked(self._messages[index]))
-        places = [(marked.find(mark), marked.rfind(mark) + len(mark)) for mark in (_MARKER, _CALL_MARKER)]
-        found = [(first, last) for first, last in places if first >= 0]
-        if not found:
-            return None, False
-        before = marked[: min(first for first, _ in found)]
-        after = marked[max(last for _, last in found) :]
+    def _find_marked(self, index: int, marked: Message) -> range | None:
+        """The characters that the markers in this version of a message stand for. None if they vanish."""
+        text = self._render([*self._messages[:index], marked, *self._messages[index + 1 :]])
+        if _MARKER not in text:
+            return None
+        before = text.partition(_MARKER)[0]
+        after = text.rpartition(_MARKER)[2]
         start = _shared_length(self._text, before)
         stop = len(self._text) - _shared_length(self._text[start:][::-1], after[::-1])
-        return range(start, stop), _MARKER in marked
+        return range(start, stop)
+
+    def _start_without_prompt(self, index: int, written: range) -> int:
+        """Where the text parts from that with a bare reply, which has no reasoning and no calls."""
+        try:
+            bare = self._find_marked(index, {"role": "assistant", "content": _MARKER})
+        except TemplateError:  # Some take no tool result without its call.
+            bare = None
+        if bare is not None:
+            return min(bare.start, written.start)
+        if self._blocks:
+            return written.start
+        raise ValueError(
+            f"cannot tell where the reply in message {index + 1} starts: the text does not begin with its "
+            "generation prompt. Name a template that has {% generation %} tags with chat_template_path"
+        )
 
     def _prompt_end(self, index: int) -> int | None:
         """Where the earlier messages and the generation prompt end, if the text starts with them."""
@@ -119,32 +132,38 @@ class _ReplyFinder:
 
     def _turn_end(self, index: int, written_end: int) -> int:
         """The token after the first end-of-turn token that follows the reply, before the next message."""
-        turn_ends = self._template.turn_ends
         following = bisect.bisect_right(self._ends, written_end)
         later = range(following, len(self._ids))
-        end = next((token for token in later if self._ids[token] in turn_ends.ids), None)
+        end = next((token for token in later if self._ids[token] in self._turn_ends.ids), None)
         if end is not None and not self._text[written_end : self._starts[end]].strip():
             return end + 1
         if index == len(self._messages) - 1:
             if end is not None:
                 return end + 1
             warn_once("The chat template ends its last reply with no special token, so one is appended.")
-            return len(self._ids) + (turn_ends.last is not None)
+            return len(self._ids) + (self._turn_ends.last is not None)
 
         next_start = self._content_start(index + 1)
         if end is not None and self._starts[end] < next_start:
             return end + 1
-        # With no end-of-turn token, a reply ends with its tag, or else with its own text.
-        block_ends = [stop for start, stop in self._blocks if start <= written_end <= stop]
-        return bisect.bisect_left(self._starts, max(block_ends, default=written_end))
+        return self._end_of_open_reply(index, written_end, next_start)
+
+    def _end_of_open_reply(self, index: int, written_end: int, next_start: int) -> int:
+        """With no end-of-turn token, a reply ends with its tag, what closes its call, or its own text."""
+        if block_ends := [stop for start, stop in self._blocks if start <= written_end <= stop]:
+            return bisect.bisect_left(self._starts, max(block_ends))
+        end = bisect.bisect_left(self._starts, written_end)
+        between = self._ids[end : bisect.bisect_left(self._starts, next_start)]
+        if "tool_calls" in self._messages[index]:
+            closing = self._template.tokenizer.first_control_token(between)
+            if closing is not None:
+                return end + between.index(closing) + 1
+        return end
 
     def _content_start(self, index: int) -> int:
         """Where a message's content starts; the text's end if the template leaves it out."""
-        marked = self._render_with(index, self._messages[index] | {"content": _MARKER})
-        return _shared_length(self._text, marked)
-
-    def _render_with(self, index: int, message: Message) -> str:
-        return self._render([*self._messages[:index], message, *self._messages[index + 1 :]])
+        found = self._find_marked(index, self._messages[index] | {"content": _MARKER})
+        return len(self._text) if found is None else found.start
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         _, tools, variables, _ = self._conversation
@@ -152,25 +171,19 @@ class _ReplyFinder:
             messages, tools, variables, add_generation_prompt=add_generation_prompt
         ).text
 
-    def _hidden(self, index: int) -> ValueError:
-        return ValueError(
-            f"cannot tell where the reply in message {index + 1} starts: the chat template leaves out its "
-            "content, and the text does not start with the generation prompt. "
-            "Give a template that has {% generation %} tags with chat_template_path"
-        )
-
 
 def _marked(message: Message) -> Message:
-    """The reply with markers for its reasoning, its content and its last call's arguments."""
-    reasoning = {name: _MARKER for name in REASONING_FIELDS if message.get(name)}
-    marked = message | reasoning
-    if message["content"] or not (reasoning and "tool_calls" in message):  # gpt-oss refuses all three.
-        marked["content"] = _MARKER
-    if "tool_calls" in message:
-        *earlier, last = message["tool_calls"]
-        function = last["function"] | {"arguments": {"key": _CALL_MARKER}}
-        marked["tool_calls"] = [*earlier, last | {"function": function}]
-    return marked
+    """The reply with markers for its reasoning and its content, or for the arguments of its last call.
+
+    Content beside a call may be dropped, or be written after the call's result.
+    """
+    if "tool_calls" not in message:
+        return (
+            message | {name: _MARKER for name in REASONING_FIELDS if message.get(name)} | {"content": _MARKER}
+        )
+    *earlier, last = message["tool_calls"]
+    function = last["function"] | {"arguments": {"key": _MARKER}}
+    return message | {"tool_calls": [*earlier, last | {"function": function}]}
 
 
 def _shared_length(one: str, other: str) -> int:

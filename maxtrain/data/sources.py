@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -120,10 +120,14 @@ class Source:
         return document
 
     def _example(self, shard: Shard, record: Record) -> Example | None:
+        return self.apply(lambda columns: to_example(self.format, columns, self._vocab_size), shard, record)
+
+    def apply(self, function: Callable[[Mapping[str, Any]], Any], shard: Shard, record: Record) -> Any:
+        """Calls `function` on the record's columns. An error then names the record's file and line."""
         if record.size > MAX_RECORD_BYTES:
             raise shard.error_at(record.offset, TOO_LARGE)
         try:
-            return to_example(self.format, shard.parse(record.content), self._vocab_size)
+            return function(shard.parse(record.content))
         except (ValueError, RecursionError) as error:
             raise shard.error_at(record.offset, error) from error
         except Exception as error:  # A fault in the format's own code, which keeps its traceback.

@@ -38,7 +38,8 @@ def complete(config: Config, show: Callable[[str], None] | None) -> dict[str, An
     mesh = mesh_for(config)
     model = serving_model_for(config, mesh)
     prompts = read_prompts(config.prompts_file) if config.prompts_file else [config.prompt]
-    tokenizer = tokenizer_choice.for_decoding(config)
+    has_conversations = not all(isinstance(prompt, str) for prompt in prompts)
+    tokenizer = tokenizer_choice.for_decoding(config, has_conversations)
     encoded = [encode_prompt(PromptSettings.of(config), tokenizer, prompt) for prompt in prompts]
     requests = [_request(ids, config.max_new_tokens, config.max_target_length) for ids in encoded]
     slots = _slots(mesh, config.per_device_batch_size, len(requests))

@@ -2,14 +2,22 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from maxtrain.data.readers.files import open_file
+from maxtrain.data.readers.shards import reading
+from maxtrain.data.shapes import Conversation, read_prompt
 from maxtrain.data.tokenizers import Tokenizer, with_special_tokens
-from maxtrain.data.tokenizers.chat import render_chat
+from maxtrain.data.tokenizers.chat import ChatTemplate
 from maxtrain.errors import ConfigError, DataError
 from maxtrain.runtime.paths import absolute
 from maxtrain.settings import Settings
 
+Prompt = str | Conversation
+
+_HAS_RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 # How Python holds the bytes of a command line that are not UTF-8.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -22,41 +30,65 @@ class PromptSettings(Settings):
     max_target_length: int
 
 
-def read_prompts(path: str) -> list[str]:
-    """One from each line of the file: the line itself, or in a JSON file its `prompt`."""
+def read_prompts(path: str) -> list[Prompt]:
+    """One from each line of a text file, or from each record of a JSON or Parquet file."""
     name = f"prompts_file={path}"
-    try:
-        text = absolute(path).read_bytes().decode("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise DataError(f"Cannot read {name} as UTF-8 text: {error}") from None
-    is_json = name.lower().endswith((".jsonl", ".json"))
-    prompts = []
-    for number, line in enumerate(re.split(r"\r?\n", text), 1):
-        if not line.strip():
-            continue
-        prompt = _prompt_in_json(line) if is_json else line
-        if not isinstance(prompt, str):
-            raise DataError(f'Line {number} of {name} must look like {{"prompt": "text"}}.')
-        prompts.append(prompt)
+    prompts = _read_records(path) if _HAS_RECORDS.search(path) else _read_lines(path)
     if not prompts:
         raise DataError(f"{name} holds no prompt. Write one a line.")
     return prompts
 
 
-def _prompt_in_json(line: str) -> object:
+def _read_lines(path: str) -> list[Prompt]:
     try:
-        record = json.loads(line)
-    except ValueError:
-        return None
-    return record.get("prompt") if isinstance(record, dict) else None
+        text = absolute(path).read_bytes().decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise DataError(f"Cannot read prompts_file={path} as UTF-8 text: {error}") from None
+    return [line for line in re.split(r"\r?\n", text) if line.strip()]
 
 
-def encode_prompt(settings: PromptSettings, tokenizer: Tokenizer, prompt: str) -> list[int]:
-    if _SURROGATE.search(prompt):
-        raise DataError(f"The prompt {prompt[:40]!r} is not valid UTF-8.")
-    if settings.use_chat_template:  # which writes its own special tokens
-        messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.encode(render_chat(tokenizer, messages, add_generation_prompt=True))
+def _read_records(path: str) -> list[Prompt]:
+    file = absolute(path)
+    if not file.is_file():
+        raise DataError(f"prompts_file={path} does not exist")
+    shard = open_file(file, choose_columns=list)
+    with reading(f"prompts_file={path}"):
+        records = [record for block in range(shard.blocks) for record in shard.records(block)]
+    prompts = []
+    for record in records:
+        try:
+            prompts.append(_prompt_in(shard.parse(record.content)))
+        except (ValueError, RecursionError) as error:
+            raise shard.error_at(record.offset, error) from None
+    return prompts
+
+
+def _prompt_in(record: Mapping[str, Any]) -> Prompt:
+    if isinstance(record.get("prompt"), int | float):
+        raise ValueError(f"prompt must be text or a list of messages, not {record['prompt']}")
+    return read_prompt(record)
+
+
+def as_text(prompt: Prompt) -> str:
+    """The prompt as it is shown: a conversation has each message after its role."""
+    if isinstance(prompt, str):
+        return prompt
+    lines = []
+    for message in prompt.messages:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        lines.append(f"{message['role']}: {message['content']}{' '.join(calls)}")
+    return "\n".join([*lines, "assistant: "])
+
+
+def encode_prompt(settings: PromptSettings, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    """A conversation always goes through the chat template, and text does with `use_chat_template`."""
+    start = as_text(prompt)[:40]
+    if _SURROGATE.search(as_text(prompt)):
+        raise DataError(f"The prompt {start!r} is not valid UTF-8.")
+    if isinstance(prompt, Conversation):
+        ids = ChatTemplate(tokenizer).prompt_ids(prompt.messages, prompt.tools, prompt.variables)
+    elif settings.use_chat_template:
+        ids = ChatTemplate(tokenizer).prompt_ids([{"role": "user", "content": prompt}])
     else:
         ids = with_special_tokens(tokenizer, tokenizer.encode(prompt), settings.add_bos, add_eos=False)
     if not ids:
@@ -70,7 +102,7 @@ def encode_prompt(settings: PromptSettings, tokenizer: Tokenizer, prompt: str) -
         )
     if len(ids) >= settings.max_target_length:
         raise ConfigError(
-            f"The prompt {prompt[:40]!r} has {len(ids)} tokens, which leaves no room in "
+            f"The prompt {start!r} has {len(ids)} tokens, which leaves no room in "
             f"max_target_length={settings.max_target_length}. Raise that key, or shorten the prompt."
         )
     return ids

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from maxtrain.data.tokenizers import Tokenizer
+from maxtrain.inference.prompts import Prompt, as_text
 from maxtrain.inference.scheduler import Request
 
 
@@ -18,13 +19,13 @@ def new_text(tokenizer: Tokenizer, prompt: Sequence[int], new: Sequence[int]) ->
 class Transcript:
     """Follows requests that finish in any order, and reports them in their own.
 
-    `show` gets each prompt and then its reply as it grows, with `separator` between the two.
+    `show` gets each prompt and then its reply as it grows, with `separator` after a prompt of text.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompts: Sequence[str],
+        prompts: Sequence[Prompt],
         requests: Sequence[Request],
         show: Callable[[str], None] | None = None,
         separator: str = "",
@@ -58,7 +59,8 @@ class Transcript:
         completions = []
         unfinished = []
         for index, (prompt, request) in enumerate(zip(self._prompts, self._requests, strict=True)):
-            entry = {"prompt": prompt, "text": self._text(request), "tokens": request.tokens}
+            given = prompt if isinstance(prompt, str) else prompt.messages
+            entry = {"prompt": given, "text": self._text(request), "tokens": request.tokens}
             if request.finish_reason:
                 completions.append(entry | {"finish_reason": request.finish_reason})
             else:
@@ -71,8 +73,9 @@ class Transcript:
         tokens = request.tokens[:-1] if request.finish_reason == "stop" else request.tokens
         return new_text(self._tokenizer, request.prompt, tokens)
 
-    def _show_up_to(self, prompt: str, reply: str) -> None:
+    def _show_up_to(self, prompt: Prompt, reply: str) -> None:
         assert self._show is not None
-        ready = f"\n{prompt}{self._separator}{reply}"
+        separator = self._separator if isinstance(prompt, str) else ""
+        ready = f"\n{as_text(prompt)}{separator}{reply}"
         self._show(ready[self._shown :])
         self._shown = max(self._shown, len(ready))

@@ -14,7 +14,7 @@ from maxtrain.training import agreement
 from maxtrain.training.assembly import objective_for
 from maxtrain.training.companions import Companions
 from maxtrain.training.evaluation import Evaluator
-from maxtrain.training.summary import activation_bytes, weight_needs
+from maxtrain.training.summary import activation_bytes, announce_survey, weight_needs
 
 
 def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
@@ -43,5 +43,6 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     agreement.check_weights(config)
     agreement.check_evaluation_data(config, objective.format)
     agreement.check_tokenizer(tokenizer)
+    counts = announce_survey(config, objective.format, tokenizer, evaluation=True)
     evaluator.check_data(tokenizer)
-    return evaluator(source.read(blueprint), companions.load(), tokenizer)
+    return evaluator(source.read(blueprint), companions.load(), tokenizer) | counts

@@ -42,6 +42,7 @@ from maxtrain.training.run_length import check_past_warmup, fitted_to_data
 from maxtrain.training.schedule import Schedule
 from maxtrain.training.starting_point import StartingPoint
 from maxtrain.training.step import Metrics, TrainStep
+from maxtrain.training.summary import announce_survey
 
 Closable = TypeVar("Closable", bound=Any)
 _SAMPLE_TOKENS = 100
@@ -67,6 +68,7 @@ class Run:
 
     def train(self) -> dict[str, Any]:
         with self._cleanup:
+            counts = self._survey()
             evaluator = self._evaluator()
             feed = self._closing(self.start.feed(self._open_feed))
             agreement.check_training_data(self.config, feed)
@@ -98,7 +100,7 @@ class Run:
             steps_done, loss = self.start.step, self.start.checkpoint and self.start.checkpoint.loss
         _raise_failures(callbacks)
         self._report_ending(ending, steps_done, signals.received)
-        return {"steps": steps_done, "loss": loss, **figures}
+        return {"steps": steps_done, "loss": loss, **figures, **counts}
 
     def _closing(self, thing: Closable) -> Closable:
         self._cleanup.callback(thing.close)
@@ -111,6 +113,11 @@ class Run:
         if self.own.feed is not None:  # Its ids are its own, so none is made up for it.
             return tokenizer_choice.for_saving(self.config)
         return tokenizer_choice.for_training(self.config, self.step.objective.format)
+
+    def _survey(self) -> dict[str, Any]:
+        if self.own.feed is not None:
+            return {}
+        return announce_survey(self.config, self.step.objective.format, self._tokenizer)
 
     def _end_of_data(self, feed: RunFeed) -> int | None:
         """A resume with the same keys keeps the length that was fitted before, so that it stays exact."""
@@ -278,6 +285,8 @@ def _sampling_command(config: Config, folder: RunFolder) -> str:
         "decode_sampling_strategy": "topk",
         "decode_sampling_top_k": 20,
     }
+    if config.use_sft or config.objective == "dpo":
+        keys["use_chat_template"] = "true"
     if config.plugins:
         keys["plugins"] = json.dumps(list(config.plugins))
     return " ".join(["python -m maxtrain.decode base.yml", *itertools.starmap(override, keys.items())])

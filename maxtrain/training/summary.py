@@ -1,13 +1,16 @@
 """What a run says of itself before it starts, and the memory that it expects to need on one device."""
 
 import math
+from typing import Any
 
 from maxtrain.api import Config, Format
 from maxtrain.config.building import model_name_of
-from maxtrain.data.loader import describe_data
+from maxtrain.data.loader import describe_data, survey_data
+from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.models.blueprint import Blueprint
 from maxtrain.models.summary import describe_model
 from maxtrain.objectives import NextToken
+from maxtrain.runtime import process
 from maxtrain.runtime.memory import bytes_per_device
 from maxtrain.training.batches import BatchLayout
 from maxtrain.training.companions import Companions
@@ -26,6 +29,17 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
         "evaluation": describe_evaluation(config, own_feed),
         "batch": f"{_describe_batch(step)}, {config.steps} steps of {step.optimizer.rule.name}",
     }
+
+
+def announce_survey(
+    config: Config, format: Format, tokenizer: Tokenizer | None, evaluation: bool = False
+) -> dict[str, Any]:
+    """Prints what the run makes of its conversations or pairs, if it has any. Returns the counts."""
+    survey = survey_data(config, format, tokenizer, evaluation)
+    if survey is None:
+        return {}
+    process.say(survey.describe())
+    return survey.results()
 
 
 def training_needs(step: TrainStep) -> dict[str, int]:

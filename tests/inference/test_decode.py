@@ -238,7 +238,7 @@ def test_a_file_of_prompts_is_read_by_lines(tmp_path):
     (tmp_path / "p.txt").write_bytes("\ufeffone \r\n\ntwo\u2028halves".encode())
     assert read_prompts(str(tmp_path / "p.txt")) == ["one ", "two\u2028halves"]
     (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"prompt": 3}\n')
-    with pytest.raises(DataError, match="Line 2"):
+    with pytest.raises(DataError, match="jsonl, line 2"):
         read_prompts(str(tmp_path / "p.jsonl"))
 
 

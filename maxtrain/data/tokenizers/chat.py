@@ -28,6 +28,8 @@ _STOPPED_CLOCK = (
 )
 _QUESTION = {"role": "user", "content": "Question"}
 _PROBE = "MaxtrainProbe"
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}
 
 
 class TemplateError(DataError, ValueError):
@@ -53,11 +55,17 @@ class _CallStyle(NamedTuple):
     no_content: str | None
 
 
+_CALL_STYLES = [_CallStyle(as_text, no_content) for no_content in ("", None) for as_text in (False, True)]
+
+
 class ChatTemplate:
     """A tokenizer's chat template. It comes with a model's files, so transformers runs it in a sandbox."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        # What is learnt of each of its templates, by the template's text.
+        self._turn_ends: dict[str, TurnEnds] = {}
+        self._call_styles: dict[str, _CallStyle | None] = {}
 
     def prompt_ids(
         self, messages: Messages, tools: Tools = None, variables: Mapping[str, Any] | None = None
@@ -79,27 +87,56 @@ class ChatTemplate:
         if tools and "tools" not in template:
             warn_once("The chat template does not read `tools`, so the model is not shown them.")
         if any(message.get("tool_calls") for message in messages):
-            style = _call_style(self, template)
+            style = self._call_style(template)
             messages = [_in_style(message, style) for message in messages]
-        return self._run(template, messages, tools, variables or {}, add_generation_prompt)
+        return self._run(template, messages, tools, variables, add_generation_prompt)
 
-    @functools.cached_property
-    def turn_ends(self) -> TurnEnds:
+    def turn_ends(self, tools: Tools = None) -> TurnEnds:
         """Learnt from what the template writes after a reply, and from the ids that stop the model."""
-        reply = {"role": "assistant", "content": _PROBE}
-        at_end = self._token_after_probe([_QUESTION, reply])
-        within = self._token_after_probe([_QUESTION, reply, _QUESTION])
-        known = [index for index in (at_end, within, self.tokenizer.eos_id) if index is not None]
-        return TurnEnds(self.tokenizer.stop_ids | set(known), known[0] if known else None)
+        template = self._template_for(tools)
+        if template not in self._turn_ends:
+            reply = {"role": "assistant", "content": _PROBE}
+            at_end = self._token_after_probe(template, [_QUESTION, reply])
+            within = self._token_after_probe(template, [_QUESTION, reply, _QUESTION])
+            known = [index for index in (at_end, within, self.tokenizer.eos_id) if index is not None]
+            self._turn_ends[template] = TurnEnds(
+                self.tokenizer.stop_ids | set(known), next(iter(known), None)
+            )
+        return self._turn_ends[template]
 
-    def _token_after_probe(self, messages: Messages) -> int | None:
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a last reply, in a conversation with tools or without."""
+        lasts = [self.turn_ends(tools).last for tools in (None, [_TOOL])]
+        return sorted({index for index in lasts if index is not None})
+
+    def _token_after_probe(self, template: str, messages: Messages) -> int | None:
+        tools = None if template == self.tokenizer.chat_template else [_TOOL]
         try:
-            text = self.render(messages).text
+            text = self._run(template, messages, tools).text
         except TemplateError:
             return None
         closing = text.partition(_PROBE)[2].partition(_QUESTION["content"])[0]
-        ids = self.tokenizer.encode_rendered(closing).ids
-        return self.tokenizer.first_control_token(ids)
+        return self.tokenizer.first_control_token(self.tokenizer.encode_rendered(closing).ids)
+
+    def _call_style(self, template: str) -> _CallStyle:
+        """The first in which the template writes a call, neither escaped twice nor as Python shows it."""
+        if template not in self._call_styles:
+            styles = (style for style in _CALL_STYLES if self._writes_calls(template, style))
+            self._call_styles[template] = next(styles, None)
+        if style := self._call_styles[template]:
+            return style
+        raise TemplateError("The chat template does not write tool calls; chat_template_path names another")
+
+    def _writes_calls(self, template: str, style: _CallStyle) -> bool:
+        arguments = {"key": _PROBE}
+        call = {"type": "function", "id": "abcde1234", "function": {"name": "probed", "arguments": arguments}}
+        message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        try:
+            text = self._run(template, [_QUESTION, _in_style(message, style)], [_TOOL]).text
+        except TemplateError:
+            return False
+        is_garbled = str(arguments) in text or f'\\"{_PROBE}' in text
+        return (_PROBE in text or "probed" in text) and not is_garbled
 
     def _template_for(self, tools: Tools) -> str:
         templates = self.tokenizer.chat_templates
@@ -119,8 +156,8 @@ class ChatTemplate:
         template: str,
         messages: Messages,
         tools: Tools,
-        variables: Mapping[str, Any],
-        add_generation_prompt: bool,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
     ) -> Rendered:
         # Or importing transformers says that PyTorch is missing, which nothing here needs.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -128,7 +165,7 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         chat = self.tokenizer.chat
-        extras: dict[str, Any] = {**self.tokenizer.special_tokens, **chat.variables, **variables}
+        extras: dict[str, Any] = {**self.tokenizer.special_tokens, **chat.variables, **(variables or {})}
         if chat.date:
             template = _STOPPED_CLOCK + template
             extras["date_codes"] = _date_codes(chat.date)
@@ -170,24 +207,6 @@ def _date_codes(date: str) -> dict[str, str]:
     day = datetime.datetime.fromisoformat(date)
     codes = [f"%{flag}{letter}" for letter in string.ascii_letters for flag in ("", "-")]
     return {code: day.strftime(code) for code in codes if code[-1] not in "EO"}
-
-
-@functools.lru_cache(16)
-def _call_style(chat: ChatTemplate, template: str) -> _CallStyle:
-    """The first in which the template writes a call's arguments, neither escaped twice nor as Python does."""
-    function = {"name": "probe", "arguments": {"key": _PROBE}}
-    call = {"type": "function", "id": "abcde1234", "function": function}
-    message = {"role": "assistant", "content": "", "tool_calls": [call]}
-    for no_content in ("", None):
-        for arguments_as_text in (False, True):
-            style = _CallStyle(arguments_as_text, no_content)
-            try:
-                text = chat._run(template, [_QUESTION, _in_style(message, style)], None, {}, False).text
-            except TemplateError:
-                continue
-            if _PROBE in text and str(function["arguments"]) not in text and f'\\"{_PROBE}' not in text:
-                return style
-    raise TemplateError("The chat template does not write tool calls; chat_template_path names another")
 
 
 def _in_style(message: Mapping[str, Any], style: _CallStyle) -> Mapping[str, Any]:

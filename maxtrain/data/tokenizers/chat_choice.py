@@ -65,11 +65,20 @@ def choose_for_decoding(settings: ChatSettings, tokenizer: Tokenizer) -> None:
     _adopt(settings, tokenizer, _named_templates(settings) or tokenizer.chat.templates, date="")
 
 
+def is_choice_of(settings: ChatSettings, tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer already has the template and the extras that the keys name."""
+    templates = _named_templates(settings) or tokenizer.chat_templates
+    return (
+        templates == tokenizer.chat_templates
+        and settings.variables.items() <= tokenizer.chat.variables.items()
+    )
+
+
 def _adopt(settings: ChatSettings, tokenizer: Tokenizer, templates: Mapping[str, str], date: str) -> None:
     variables = {**tokenizer.chat.variables, **settings.variables}
     tokenizer.adopt_chat(ChatChoice(templates, variables, date))
     if tokenizer.chat_template:
-        tokenizer.adopt_chat(tokenizer.chat._replace(stop_id=ChatTemplate(tokenizer).turn_ends.last))
+        tokenizer.adopt_chat(tokenizer.chat._replace(stop_ids=ChatTemplate(tokenizer).stop_ids()))
 
 
 def _named_templates(settings: ChatSettings) -> dict[str, str]:

@@ -64,7 +64,7 @@ class ChatChoice(NamedTuple):
     templates: Mapping[str, str] = {}  # By name. If there are any, they replace the tokenizer's own.
     variables: Mapping[str, Any] = {}  # Extras for the template, such as `enable_thinking`.
     date: str = ""  # The day that `strftime_now` gives; empty is today.
-    stop_id: int | None = None  # The template's end-of-turn token.
+    stop_ids: Sequence[int] = ()  # The templates' end-of-turn tokens.
 
 
 class Located(NamedTuple):
@@ -106,7 +106,7 @@ class Tokenizer(abc.ABC):
     def adopt_chat(self, chat: ChatChoice) -> None:
         """Keeps a run's choice, for decoding, saving and exporting."""
         self.chat = chat
-        self.stop_ids |= set(as_ids(chat.stop_id))
+        self.stop_ids |= set(chat.stop_ids)
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
@@ -209,11 +209,7 @@ class Tokenizer(abc.ABC):
         # transformers stops only at the ids of this file, or without it at those of config.json.
         generation = self._generation or self.config_ids()
         stops = as_ids(generation.get("eos_token_id"))
-        needed = (
-            {*as_ids(self.eos_id), *as_ids(self.chat.stop_id)}
-            if self._generation and stops
-            else self.stop_ids
-        )
+        needed = {*as_ids(self.eos_id), *self.chat.stop_ids} if self._generation and stops else self.stop_ids
         if missing := sorted(needed - set(stops)):
             generation = {**generation, "eos_token_id": [*stops, *missing]}
             files[GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
