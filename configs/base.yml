@@ -135,6 +135,13 @@ chat_template_kwargs: {}  # Extras for the template, such as `chat_template_kwar
 
 ## Adapters
 lora.enable_lora: false  # Freeze the model, and train a low-rank adapter beside its matrices.
+lora.lora_rank: 0  # [>= 0, <= 65536] The adapter's rank; 0 is that of a restored adapter, or else 8.
+lora.lora_alpha: 0.0  # [>= 0] The update is multiplied by this over the rank; 0 is that of a restored adapter, or else the rank.
+lora.lora_module_path: ""  # A regular expression for the modules to adapt, by our names or MaxText's. Every attention, MLP and expert matrix if unset.
+lora.lora_weight_qtype: ""  # ["" | nf4 | int8 | fp8] QLoRA: keep the frozen attention, MLP and expert matrices in this type.
+lora.lora_tile_size: 0  # [>= 0] QLoRA: the inputs that share one scale; 0 is 64 in nf4, and all of them in 8 bits.
+lora.lora_restore_path: ""  # A LoRA run or a PEFT folder. Supplies the adapter with its rank, alpha and modules, and turns LoRA on.
+export_adapter: false  # Have `export_hf` write the adapter alone, as a PEFT folder, and not the merged model.
 
 ## Preferences
 use_dpo: false  # The same as `objective=dpo`.
@@ -152,7 +159,7 @@ rl.num_generations: 2  # [>= 2] Completions sampled for each prompt, which are j
 teacher_overrides: {}  # The teacher's keys, such as `hf_model` or `load_parameters_path`. `student_overrides` holds the run's own, if you like to nest them too.
 distill_alpha: 0.5  # [>= 0, <= 1] Weight of the divergence from the teacher. The rest goes to the data's own targets.
 distill_alpha_end: -1.0  # [>= 0, <= 1, or -1] Its value at the end of `distill_alpha_schedule`.
-distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over the length of the learning rate's schedule.
+distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves, over `learning_rate_schedule_steps`, or else `steps`.
 distill_temperature: 1.0  # [> 0] Divides both models' logits in the divergence.
 distill_temperature_end: -1.0  # [> 0, or -1] Its value at the end of `distill_temperature_schedule`.
 distill_temperature_schedule: "constant"  # [constant | linear | cosine] How it moves.

@@ -6,7 +6,7 @@ from absl import logging
 
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
 from maxtrain.config import chat, values
 from maxtrain.config.model_tokens import with_models_tokens
 from maxtrain.config.schema import default_values
@@ -15,7 +15,7 @@ from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer
 from maxtrain.data.tokenizers.chat_choice import ChatSettings, choose_for_decoding, is_choice_of
 from maxtrain.data.tokenizers.encoding import EncodingSettings
-from maxtrain.errors import CheckpointError, DataError
+from maxtrain.errors import CheckpointError, ConfigError, DataError
 from maxtrain.runtime import process
 
 _PROBE = "Two tokenizers that agree on this line, digits (3.14159) and Ünïcödé 字 included, are one.\n"
@@ -99,7 +99,7 @@ def for_saving(config: Config) -> Tokenizer | None:
     """The one that goes beside the weights. They need not come with one, but one that is named must load."""
     if not TokenizerSettings.of(config).named:
         return None
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     inherited = source.checkpoint.config["tokenizer_path"] if isinstance(source, Saved) else config.hf_model
     is_inherited = config.tokenizer_path == inherited
     try:
@@ -118,6 +118,23 @@ def for_saving(config: Config) -> Tokenizer | None:
     return tokenizer
 
 
+def check_shared(student: Config, teacher: Config) -> None:
+    """The teacher reads the student's ids, so they must mean the same to both. Added tokens may differ."""
+    taught = named(teacher) if teacher.tokenizer_path != student.tokenizer_path else None
+    own = named(student) if taught else None
+    if own and taught and own.vocab_size > teacher.vocab_size:
+        raise ConfigError(
+            f"The student's tokenizer has {own.vocab_size} tokens, but the teacher has "
+            f"vocab_size={teacher.vocab_size}. The two models must share one tokenizer."
+        )
+    if own and taught and own.encode(_PROBE) != taught.encode(_PROBE):
+        raise ConfigError(
+            f"The teacher's tokenizer ({teacher.tokenizer_path}) is not the student's "
+            f"({student.tokenizer_path or student.tokenizer_type}). Distillation compares the two models id "
+            "by id, so they must share one."
+        )
+
+
 def size_to_cover(config: Config) -> int:
     """The ids that a vocabulary needs for the tokenizer named; 0 if there is none."""
     if config.tokenizer_path and config.dataset_type != "synthetic":
@@ -130,7 +147,7 @@ def size_to_cover(config: Config) -> int:
 
 def _inherited(config: Config) -> Tokenizer | None:
     """The one that came with the weights. A run on token ids goes on even if it does not load."""
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     try:
         brought = source.checkpoint.tokenizer if isinstance(source, Saved) else config.hf_model
     except CheckpointError:  # They are gone, and the run resumes from its own.
@@ -150,6 +167,6 @@ def _agree(one: Tokenizer, other: Tokenizer) -> bool:
 
 
 def _refuse_to_invent(config: Config, need: str) -> None:
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     if isinstance(source, Saved) and not TokenizerSettings.of(config).named:
         raise DataError(f"{need}, but {source.name} was trained without a tokenizer. Set tokenizer_path.")
