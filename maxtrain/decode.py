@@ -3,6 +3,7 @@
 python -m maxtrain.decode CONFIG [key=value ...]
 python -m maxtrain.decode base.yml load_parameters_path=RUN prompt="Once upon"
 python -m maxtrain.decode base.yml hf_model=HuggingFaceTB/SmolLM2-135M-Instruct use_chat_template=true
+python -m maxtrain.decode base.yml load_parameters_path=RUN prompts_file=conversations.jsonl
 """
 
 import functools

@@ -29,7 +29,11 @@ def switched_off(c: Config) -> list[tuple[object, str, str]]:
     )
     return [
         (not (c.use_sft or c.data_format), "without use_sft=true", "sft_train_on_completion_only"),
-        (c.objective == "dpo", "on preference pairs", "sft_train_on_completion_only"),
+        (
+            c.objective in ("dpo", "grpo"),
+            f"with objective={c.objective}",
+            "use_sft sft_train_on_completion_only",
+        ),
         (uses_no_template, "without use_sft=true or use_chat_template=true", " ".join(TEMPLATE_KEYS)),
         (c.dataset_type == "synthetic" and not c.eval_dataset_path, "on synthetic data", _ON_REAL_DATA),
     ]

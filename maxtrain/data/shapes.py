@@ -68,11 +68,9 @@ def read_pair(
         raise ValueError(f"{names[-2]} and {names[-1]} must both be text, or both be lists of messages")
 
     prompt_names = names[:-2] or _prompt_columns(found, (*_PROMPTS, *_WHOLE_CONVERSATIONS, "input"))
-    repeats_prompt = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
-    if prompt_names and not repeats_prompt:
-        is_plain = isinstance(chosen, str) and prompt_names[0] not in _PROMPTS[1:]
-        prompt = _prompt_in(found, prompt_names, is_plain)
-    else:
+    is_plain = isinstance(chosen, str) and not set(prompt_names) & set(_PROMPTS[1:])
+    prompt = _prompt_in(found, prompt_names, is_plain) if prompt_names else None
+    if prompt is None or _repeats(prompt, chosen):
         shared = _shared_length(chosen, rejected)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
     return _joined(found, prompt, chosen), _joined(found, prompt, rejected)
@@ -192,6 +190,13 @@ def _history(found: Columns) -> list[Message]:
         messages.append({"role": "user", "content": read_text(question, "history")})
         messages.append({"role": "assistant", "content": read_text(answer, "history")})
     return messages
+
+
+def _repeats(prompt: Turns, side: Turns) -> bool:
+    """Whether a side is a whole conversation, as in the sets that also give its question in a column."""
+    if isinstance(prompt, str) or isinstance(side, str):
+        return False
+    return side[0]["role"] in ("system", "user") and prompt[-1]["role"] != "assistant"
 
 
 def _shared_length(chosen: Turns, rejected: Turns) -> int:

@@ -1,6 +1,7 @@
 """What a run says of itself before it starts, and the memory that it expects to need on one device."""
 
 import math
+import sys
 from typing import Any
 
 from maxtrain.api import Config, Format
@@ -38,7 +39,8 @@ def announce_survey(
     survey = survey_data(config, format, tokenizer, evaluation)
     if survey is None:
         return {}
-    process.say(survey.describe())
+    encoding = sys.stdout.encoding or "utf-8"  # A log in ASCII must not stop the run over the data's text.
+    process.say(survey.describe().encode(encoding, "backslashreplace").decode(encoding))
     return survey.results()
 
 

@@ -75,6 +75,7 @@ GOOD, BAD = turns("Q", "A", "R", "good"), turns("Q", "A", "R", "bad")
         ({"prompt": GOOD[:3], "chosen": GOOD[3:], "rejected": BAD[3:]}, ()),
         ({"prompt": GOOD[:3], "chosen": "good", "rejected": "bad"}, ()),
         ({"chosen": GOOD, "rejected": BAD}, ()),
+        ({"prompt": GOOD[:3], "chosen": GOOD, "rejected": BAD}, ()),
         ({"prompt": "R", "chosen": GOOD, "rejected": BAD, "messages": GOOD}, ()),
         ({"messages": GOOD[:3], "chosen": GOOD[3], "rejected": BAD[3]}, ()),
         ({"p": GOOD[:3], "yes": GOOD[3:], "no": BAD[3:]}, ("p", "yes", "no")),

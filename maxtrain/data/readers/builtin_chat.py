@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_QUESTIONS = 40_000
+_QUESTIONS = 20_000
 _HELD_OUT = 200
 _WORD_LETTERS = "abcdefghiklmnoprstuw"
 
