@@ -258,7 +258,7 @@ class Run:
         process.say(f"Finished {steps_done} steps. The results are in {self.folder.path}")
         has_tokenizer = self._tokenizer or (config.tokenizer_path and config.dataset_type != "synthetic")
         if config.enable_checkpointing and has_tokenizer:
-            process.say(f"To sample from it: {_sampling_command(config, self.folder)}")
+            process.say(f"To sample from it: {_sampling_command(config, self.folder, self._tokenizer)}")
 
     def _report_end_of_data(self, steps_done: int) -> None:
         config = self.config
@@ -278,7 +278,7 @@ class Run:
             check_past_warmup(config, steps_done)
 
 
-def _sampling_command(config: Config, folder: RunFolder) -> str:
+def _sampling_command(config: Config, folder: RunFolder, tokenizer: Tokenizer | None) -> str:
     """Greedy decoding makes a small model repeat itself, and so does a text longer than its training rows."""
     keys = {
         "load_parameters_path": folder.path,
@@ -286,7 +286,7 @@ def _sampling_command(config: Config, folder: RunFolder) -> str:
         "decode_sampling_strategy": "topk",
         "decode_sampling_top_k": 20,
     }
-    if config.use_sft or config.objective == "dpo":
+    if tokenizer and tokenizer.chat.stop_ids:  # The run has used its chat template.
         keys["use_chat_template"] = "true"
     if config.plugins:
         keys["plugins"] = json.dumps(list(config.plugins))
