@@ -25,13 +25,6 @@ class _Annealed:
     shape: str
     steps: int
 
-    @classmethod
-    def of(cls, config: Config, key: str) -> Self:
-        steps = (
-            config.learning_rate_schedule_steps if config.learning_rate_schedule_steps > 0 else config.steps
-        )
-        return cls(config[key], config[f"{key}_end"], config[f"{key}_schedule"], steps)
-
     def at(self, step: Array | int) -> Array | float:
         if self.shape == "constant":
             return self.start
@@ -53,8 +46,18 @@ class Distillation(NextToken):
             tokenizer_choice.check_shared(config, teacher)
         self.format.id_limit = teacher.vocab_size
         self.companions = {"teacher": teacher}
-        self._alpha = _Annealed.of(config, "distill_alpha")
-        self._temperature = _Annealed.of(config, "distill_temperature")
+        steps = config.learning_rate_schedule_steps
+        if steps == -1:
+            steps = config.steps
+        self._alpha = _Annealed(
+            config.distill_alpha, config.distill_alpha_end, config.distill_alpha_schedule, steps
+        )
+        self._temperature = _Annealed(
+            config.distill_temperature,
+            config.distill_temperature_end,
+            config.distill_temperature_schedule,
+            steps,
+        )
         self._step: Array | int = 0
 
     def at_step(self, step: Array) -> Self:

@@ -172,9 +172,8 @@ def test_any_damage_to_a_file_is_read_or_refused(tmp_path):
 def test_maxtexts_keys_that_are_not_built_take_their_neutral_value_only():
     for name, neutral in maxtext.NEUTRAL_ONLY.items():
         assert parse(**{name: neutral}) == parse()
-        assert f"{name}={json.dumps(neutral * 2 or True)} is not supported" in refusal(
-            **{name: neutral * 2 or True}
-        )
+        other = {bool: True, int: 2, float: 0.5, str: "other"}[type(neutral)]
+        assert f"{name}={str(other).lower()} is not supported" in refusal(**{name: other})
 
 
 def test_maxtexts_other_names_set_our_keys_unless_they_are_empty():
