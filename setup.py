@@ -57,6 +57,7 @@ setup(
         "tpu": ["jax[tpu]"],
         "gcs": ["gcsfs"],
         "hf": ["datasets"],
+        "eval": ["lm_eval>=0.4.13,<0.5"],
         "dev": [
             "import-linter",
             "mypy",

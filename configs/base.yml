@@ -213,6 +213,12 @@ data_streams: 0  # [>= 0] Independent streams that the data is cut into; each pr
 eval_interval: -1  # [>= 0, or -1] Evaluate after every so many steps, and after the last; -1 is never.
 eval_steps: -1  # [> 0, or -1] Batches per evaluation; -1 is all the data.
 
+## Tasks
+tasks: []  # Tasks, groups or tags of lm-evaluation-harness, for `evaluate`, and for training with `eval_interval`.
+tasks_path: ""  # A folder of your own tasks, as the harness's `.yaml` files.
+num_fewshot: -1  # [>= 0, or -1] Solved examples before each question; -1 is each task's own number.
+tasks_limit: -1  # [> 0, or -1] Score only the first so many documents of each task; -1 is all.
+
 ## Checkpoints
 enable_checkpointing: true  # Save checkpoints, and resume from them.
 async_checkpointing: true  # Write them while training goes on.

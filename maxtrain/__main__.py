@@ -8,7 +8,7 @@ from maxtrain.config.files import suggest
 
 COMMANDS = {
     "train": "train a model, resume a run, or describe one",
-    "evaluate": "measure the loss on a dataset",
+    "evaluate": "measure the loss on a dataset, or the scores on tasks",
     "decode": "continue a prompt",
     "export_hf": "write a Hugging Face folder",
     "train_compile": "compile for TPUs or NVIDIA GPUs without the hardware",

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from maxtrain import cli
+from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
+from maxtrain.tasks.catalog import CatalogSettings, check_available
 from maxtrain.api import Callback, Config, Objective
 from maxtrain.checkpoints.huggingface.config import training_noise_in
 from maxtrain.checkpoints.huggingface.files import ModelFiles
@@ -53,8 +55,10 @@ def _check(config: Config, has_own_feed: bool = False) -> None:
             _refuse_training_noise(ModelFiles.of(config))
     if not config.dry_run and not has_own_feed:
         check_data_exists(config)
-    if not config.dry_run and config.eval_interval > 0:
+    if not config.dry_run and measures_loss_in_training(config):
         check_data_exists(config, evaluation=True)
+    if runs_tasks_in_training(config):
+        check_available(CatalogSettings.of(config))
 
 
 def _refuse_training_noise(model: ModelFiles) -> None:

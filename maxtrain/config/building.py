@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from maxtrain.api import Config
 from maxtrain.models.blueprint import Blueprint, ExecutionSettings, execution
 from maxtrain.models.registry import model_spec
-from maxtrain.runtime.mesh import build_mesh
+from maxtrain.runtime.mesh import build_mesh, global_batch
 from maxtrain.runtime.mesh_shape import MeshSettings
 
 
@@ -19,6 +19,12 @@ def mesh_for(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
 def blueprint_for(config: Config, mesh: Mesh, *, training: bool = False) -> Blueprint:
     """Outside training, quantization scales each token alone."""
     return Blueprint(model_spec(config), execution(ExecutionSettings.of(config), mesh, training=training))
+
+
+def evaluation_rows(config: Config, mesh: Mesh) -> int:
+    """The sequences of one evaluation batch, on all devices together."""
+    key = "eval_per_device_batch_size" if config.eval_per_device_batch_size else "per_device_batch_size"
+    return global_batch(mesh, config[key], key)
 
 
 def model_name_of(config: Config) -> str:

@@ -75,6 +75,7 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
         (not c.enable_dropout, "with enable_dropout=false", "dropout_rate"),
         (dense, "on a model without experts", "load_balance_loss_weight capacity_factor"),
         (not c.enable_checkpointing, "without checkpoints", "checkpoint_period max_num_checkpoints_to_keep"),
+        (not c.tasks, "without tasks", "tasks_path num_fewshot tasks_limit"),
         (not c.profiler, "without profiler=xplane", "skip_first_n_steps_for_profiler profiler_steps"),
         (not c.compile_topology, "without a compile_topology", "compile_topology_num_slices"),
         (not c.quantize_kvcache, "with quantize_kvcache=false", "kv_quant_axis kv_quant_dtype"),

@@ -1,4 +1,7 @@
-"""Imports the files and modules that `plugins` names. Nothing else in a config ever runs as code."""
+"""Imports the files and modules that `plugins` names.
+
+No other key runs code, except that a task in `tasks_path` may name functions for the harness to import.
+"""
 
 import hashlib
 import importlib

@@ -4,6 +4,7 @@ import contextlib
 
 from absl import logging
 
+from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
@@ -26,7 +27,7 @@ def named(config: Config) -> Tokenizer | None:
 def for_training(config: Config, format: Format) -> Tokenizer | None:
     """The one named, or else one trained on the data. A run that meets no text keeps that of its weights."""
     tokenizer = prepare_tokenizer(config, format=format)
-    if tokenizer is None and config.eval_interval > 0:
+    if tokenizer is None and measures_loss_in_training(config):
         tokenizer = prepare_tokenizer(config, evaluation=True, format=format)
     if tokenizer is None:
         return _inherited(config)
@@ -73,6 +74,14 @@ def for_decoding(config: Config) -> Tokenizer:
     """Fresh weights get the one that training would make."""
     _refuse_to_invent(config, "A prompt is text")
     return named(config) or prepare_tokenizer(config) or load_tokenizer("", "bytes")
+
+
+def for_tasks(config: Config, of_run: Tokenizer | None) -> Tokenizer:
+    """During training. A run on token ids has none of its own. Random tokens go with any."""
+    tokenizer = of_run or named(config)
+    if tokenizer is None and config.dataset_type != "synthetic":
+        raise DataError("Tasks are text, and this run has no tokenizer. Set tokenizer_path.")
+    return tokenizer or load_tokenizer("", "bytes")
 
 
 def for_saving(config: Config) -> Tokenizer | None:

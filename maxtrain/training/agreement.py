@@ -40,6 +40,7 @@ _PLACES = (
     "hf_data_dir",
     "hf_train_files",
     "hf_eval_files",
+    "tasks_path",
     "tokenizer_path",
     "hf_model",
     "load_parameters_path",
@@ -112,6 +113,15 @@ def check_evaluation_data(config: Config, format: Format) -> None:
         return position.start(OrderSettings.of(config), found, stream_count=1)["sources"]
 
     _check_data(lambda: describe_data(config, evaluation=True), sources)
+
+
+def check_tasks(requests: str) -> None:
+    """`requests` identifies all that the tasks ask of the model."""
+    if differences := _differences(lambda: {"the work": requests}):
+        raise DataError(
+            f"The processes of this job see different tasks: {differences}. "
+            "Give every host the same task files, datasets and tokenizer."
+        )
 
 
 def check_tokenizer(tokenizer: Tokenizer | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxtrain import registered
+from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.api import Config, Field, Objective, WeightInfo
 from maxtrain.config.building import blueprint_for
 from maxtrain.config.schema import all_keys, changed_keys
@@ -32,7 +33,7 @@ _BUNDLED: dict[str, dict[str, Any]] = {
 # Those of these sections that a user's own optimizer or feed does not replace.
 _STILL_USED = (
     "gradient_clipping_threshold trainable_parameters_mask data_format packing max_segments_per_seq "
-    "tokenizer_path tokenizer_type tiktoken_encoding hf_access_token add_bos add_eos"
+    "tokenizer_path tokenizer_type tiktoken_encoding hf_access_token add_bos add_eos eval_interval"
 )
 
 
@@ -106,13 +107,14 @@ def idle_keys(config: Config, step: TrainStep, own: OwnCode) -> Iterator[str]:
         yield f'The data has labels, which have no effect unless {name} reads batch["{LOSS_WEIGHTS}"].'
 
     changed = [name for name in changed_keys(config) if name not in _STILL_USED.split()]
+    reads_no_data = own.feed is not None and not measures_loss_in_training(config)
     replaced_sections = {
         "your own objective": ["objective"] if own.objective is not None else [],
         "your own optimizer": _keys_in("Optimizer") if own.optimizer is not None else [],
         "an optimizer that has its own rate": []
         if step.optimizer.rule.follows_schedule
         else _keys_in("Schedule"),
-        "your own feed": _keys_in("Data") if own.feed is not None and config.eval_interval <= 0 else [],
+        "your own feed": _keys_in("Data") if reads_no_data else [],
     }
     for beside, keys in replaced_sections.items():
         if idle := [name for name in changed if name in keys]:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from maxtrain.api import Batch, Config, Field, Objective, Weights
-from maxtrain.config.building import blueprint_for
+from maxtrain.config.building import blueprint_for, evaluation_rows
 from maxtrain.data.loader import batch_fields, describe_data, evaluation_batches
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import DataError
@@ -33,12 +33,11 @@ class Evaluator:
         self._objective = objective
         self._companions = companions
         self.blueprint = blueprint_for(config, mesh)
-        key = "eval_per_device_batch_size" if config.eval_per_device_batch_size else "per_device_batch_size"
         fields = dict(objective.format.fields)
         if not config.dry_run:
             fields = batch_fields(config, objective.format, evaluation=True)
         fields["documents"] = Field(())  # how many begin in each row
-        self.batch = BatchLayout(mesh, fields, global_batch(mesh, config[key], key))
+        self.batch = BatchLayout(mesh, fields, evaluation_rows(config, mesh))
         self._prefetcher = Prefetcher(self.batch, objective.count)
         self._sums = jax.jit(self._sums_of_batch, out_shardings=sharding(mesh, ()))
 

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
+from maxtrain.tasks.catalog import CatalogSettings, find_tasks
 from maxtrain.api import Config
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
@@ -29,6 +31,7 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
     for callback in own.callbacks:
         check_callback(callback)
     agreement.check_keys(config, saves=config.enable_checkpointing)
+    task_manager = find_tasks(CatalogSettings.of(config)) if runs_tasks_in_training(config) else None
     folder = RunFolder(RunSettings.of(config))
     if not config.dry_run:
         config = with_kept_values(config, checkpoint_to_continue(config, folder))
@@ -56,14 +59,14 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
             process.say(f"This run has already taken {start.step} steps. Raise steps to go on.")
             results |= {"steps": start.step, "loss": start.checkpoint.loss}
         else:
-            results |= Run(config, step, own, folder, start).train()
+            results |= Run(config, step, own, folder, start, task_manager).train()
     return results | {"run_folder": str(folder.path)}
 
 
 def _with_own_feed(config: Config, step: TrainStep, own: OwnCode) -> tuple[TrainStep, OwnCode]:
     """Opens the feed, and adds the fields that it declares to the step's batch."""
     names_evaluation_data = config.eval_dataset_path or config.dataset_path or config.hf_path
-    if config.eval_interval > 0 and not (names_evaluation_data or config.dataset_type):
+    if measures_loss_in_training(config) and not (names_evaluation_data or config.dataset_type):
         raise ConfigError("Beside your own feed, eval_interval needs an eval_dataset_path.")
     feed = open_own_feed(own.feed, step.batch.local_rows)
     fields = {**step.batch.fields, **getattr(feed, "fields", {})}

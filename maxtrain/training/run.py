@@ -13,6 +13,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from maxtrain.config.evaluation import measures_loss_in_training
+from maxtrain.tasks.scoring import scorer_for
+from maxtrain.training.task_run import checked_suite
+from maxtrain.training.callbacks.tasks import PeriodicTasks, Scores
 from maxtrain.api import Batch, Config, TrainState, Weights
 from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.config import tokenizer_choice, values
@@ -56,6 +60,7 @@ class Run:
     own: OwnCode
     folder: RunFolder
     start: StartingPoint
+    task_manager: Any = None  # the harness's, if the run scores tasks
 
     def __post_init__(self) -> None:
         self._steps = range(self.start.step, self.config.steps)
@@ -69,6 +74,7 @@ class Run:
     def train(self) -> dict[str, Any]:
         with self._cleanup:
             evaluator = self._evaluator()
+            self._task_scores = self._load_tasks()
             feed = self._closing(self.start.feed(self._open_feed))
             agreement.check_training_data(self.config, feed)
             agreement.check_tokenizer(self._tokenizer)
@@ -130,13 +136,21 @@ class Run:
         return changes
 
     def _evaluator(self) -> Evaluator | None:
-        if self.config.eval_interval <= 0:
+        if not measures_loss_in_training(self.config):
             return None
         config = tokenizer_choice.marked_as_in_training(self.config)
         evaluator = Evaluator(config, self.step.batch.mesh, self.step.objective, self.step.companions)
         agreement.check_evaluation_data(config, self.step.objective.format)
         evaluator.check_data(self._tokenizer)
         return evaluator
+
+    def _load_tasks(self) -> Scores | None:
+        if self.task_manager is None:
+            return None
+        scorer = scorer_for(self.config, self.step.batch.mesh)
+        tokenizer = tokenizer_choice.for_tasks(self.config, self._tokenizer)
+        held = {"weights and optimizer": bytes_per_device([self.step.state_shapes, self.step.companions.shapes])}
+        return checked_suite(self.config, self.task_manager, scorer, tokenizer, held).scores
 
     def _open_feed(self, position: Position | None) -> RunFeed:
         format = self.step.objective.format
@@ -190,6 +204,8 @@ class Run:
                 evaluator, companions=companions, tokenizer=self._tokenizer, wants_stop=signals.wants_stop
             )
             callbacks.append(PeriodicEvaluation(evaluate, config.eval_interval))
+        if self._task_scores:
+            callbacks.append(PeriodicTasks(self._task_scores, config.eval_interval, signals.wants_stop))
         callbacks += self.own.callbacks
 
         saving = self._closing(self._checkpointing(feed, metrics)) if config.enable_checkpointing else None

@@ -2,6 +2,7 @@
 
 import math
 
+from maxtrain.config.evaluation import measures_loss
 from maxtrain.api import Config, Format
 from maxtrain.config.building import model_name_of
 from maxtrain.data.loader import describe_data
@@ -24,6 +25,7 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
         "companions": step.companions.describe(),
         "data": "your own feed" if own_feed else describe_data(config),
         "evaluation": describe_evaluation(config, own_feed),
+        "tasks": _describe_tasks_in_training(config),
         "batch": f"{_describe_batch(step)}, {config.steps} steps of {step.optimizer.rule.name}",
     }
 
@@ -66,6 +68,8 @@ def _describe_batch(step: TrainStep) -> str:
 
 def describe_evaluation(config: Config, own_feed: bool = False) -> str:
     """Empty if no key speaks of evaluation."""
+    if not measures_loss(config):
+        return ""
     if config.eval_interval > 0:
         data = describe_data(config, evaluation=True)
         if not own_feed and data == describe_data(config):
@@ -74,3 +78,22 @@ def describe_evaluation(config: Config, own_feed: bool = False) -> str:
     if config.eval_steps > 0 or any(config[key] for key in _EVALUATION_KEYS):
         return "none, until eval_interval is set"
     return ""
+
+
+def describe_tasks(config: Config) -> str:
+    parts = [", ".join(config.tasks)]
+    if config.num_fewshot >= 0:
+        parts.append(f"{config.num_fewshot}-shot")
+    if config.tasks_limit > 0:
+        parts.append(f"at most {config.tasks_limit} documents of each")
+    if config.use_chat_template:
+        parts.append("in the chat template")
+    if not measures_loss(config):
+        parts.append("no loss is evaluated beside them without eval_dataset_path")
+    return "; ".join(parts)
+
+
+def _describe_tasks_in_training(config: Config) -> str:
+    if not config.tasks:
+        return ""
+    return describe_tasks(config) if config.eval_interval > 0 else "none, until eval_interval is set"
