@@ -9,11 +9,11 @@ python -m maxtrain.evaluate base.yml hf_model=HuggingFaceTB/SmolLM2-135M tasks=h
 from typing import Any
 
 from maxtrain import cli
-from maxtrain.config.evaluation import measures_loss
-from maxtrain.tasks.catalog import CatalogSettings, check_available, find_tasks
 from maxtrain.api import Config, Objective
+from maxtrain.config.evaluation import measures_loss
 from maxtrain.data.loader import check_data_exists
 from maxtrain.runtime import process
+from maxtrain.tasks.catalog import CatalogSettings, check_available, find_tasks
 
 __all__ = ["evaluate"]
 

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from maxtrain import cli
-from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
-from maxtrain.tasks.catalog import CatalogSettings, check_available
 from maxtrain.api import Callback, Config, Objective
 from maxtrain.checkpoints.huggingface.config import training_noise_in
 from maxtrain.checkpoints.huggingface.files import ModelFiles
+from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
 from maxtrain.data.loader import check_data_exists
 from maxtrain.errors import CheckpointError, ConfigError
 from maxtrain.runtime.paths import can_hold_checkpoints, no_checkpoints_in
+from maxtrain.tasks.catalog import CatalogSettings, check_available
 
 __all__ = ["train"]
 

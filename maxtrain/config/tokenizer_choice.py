@@ -4,11 +4,11 @@ import contextlib
 
 from absl import logging
 
-from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
 from maxtrain.config import values
+from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.model_tokens import with_models_tokens
 from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer

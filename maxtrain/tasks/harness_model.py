@@ -75,7 +75,9 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
     ) -> list[Score]:
-        continuations = [self._continuation(text, context, targets) for (_, text), context, targets in requests]
+        continuations = [
+            self._continuation(text, context, targets) for (_, text), context, targets in requests
+        ]
         return self._responder.score(continuations)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from maxtrain.api import Batch, Config, Weights
 from maxtrain.config import values
 from maxtrain.config.building import blueprint_for, evaluation_rows
-from maxtrain.layers.specs import ModelSpec
-from jax.sharding import Mesh
 from maxtrain.errors import ConfigError, Diverged
 from maxtrain.layers.execution import Tokens
+from maxtrain.layers.specs import ModelSpec
 from maxtrain.models.blueprint import Blueprint
 from maxtrain.objectives.heads import token_scores
 from maxtrain.runtime.mesh import filled_batch, sharding

@@ -9,17 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import lm_eval
-from jax.sharding import Mesh
 from lm_eval.utils import handle_non_serializable, make_table
 
 from maxtrain.api import Config, Weights
-from maxtrain.config import values
-from maxtrain.config.building import blueprint_for, evaluation_rows
 from maxtrain.data.tokenizers import Tokenizer
-from maxtrain.errors import ConfigError
 from maxtrain.inference.prompts import PromptSettings
-from maxtrain.layers.specs import ModelSpec
-from maxtrain.models.blueprint import Blueprint
 from maxtrain.runtime import process
 from maxtrain.tasks.generation import Generator
 from maxtrain.tasks.harness import Harness, HarnessSettings
@@ -78,7 +72,9 @@ class TaskSuite:
         with self._harness.naming_failures("run"):
             self._harness.run(model, bootstrap_iters=0)
         self.requests = f"{rehearsal.count:,} requests with digest {rehearsal.digest.hexdigest()[:12]}"
-        self.needs = {"tasks": max(scorer.activation_bytes(), self._generator.needed_bytes(rehearsal.prompts))}
+        self.needs = {
+            "tasks": max(scorer.activation_bytes(), self._generator.needed_bytes(rehearsal.prompts))
+        }
         self._cut_count = model.cut_count
         for notice in sorted(model.notices):
             process.warn(notice)

@@ -8,9 +8,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxtrain import registered
-from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.api import Config, Field, Objective, WeightInfo
 from maxtrain.config.building import blueprint_for
+from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.schema import all_keys, changed_keys
 from maxtrain.data.formats import TextFormat
 from maxtrain.data.packing import LOSS_WEIGHTS
@@ -63,7 +63,7 @@ def build_step(config: Config, mesh: Mesh, own: OwnCode | None = None) -> TrainS
         blueprint=blueprint,
         info=info,
         objective=objective,
-        companions=Companions(objective.companions, mesh),
+        companions=Companions(objective.companions, config, blueprint, info),
         optimizer=NamedOptimizer(rule, trained_shapes, mesh, Rules.of(config)),
         batch=batch_layout(config, mesh, objective.format.fields),
         settings=StepSettings.of(config),

@@ -3,18 +3,18 @@
 import dataclasses
 from typing import Any
 
-from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
-from maxtrain.tasks.catalog import CatalogSettings, find_tasks
 from maxtrain.api import Config
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config.building import mesh_for
+from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
 from maxtrain.data.loader import batch_fields
 from maxtrain.errors import ConfigError
 from maxtrain.models.summary import format_summary
 from maxtrain.runtime import process, startup
 from maxtrain.runtime.memory import MemoryBudget
 from maxtrain.runtime.text import override
+from maxtrain.tasks.catalog import CatalogSettings, find_tasks
 from maxtrain.training import agreement
 from maxtrain.training.assembly import OwnCode, batch_layout, build_step, idle_keys
 from maxtrain.training.callbacks.chain import check_callback

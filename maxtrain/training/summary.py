@@ -2,9 +2,9 @@
 
 import math
 
-from maxtrain.config.evaluation import measures_loss
 from maxtrain.api import Config, Format
 from maxtrain.config.building import model_name_of
+from maxtrain.config.evaluation import measures_loss
 from maxtrain.data.loader import describe_data
 from maxtrain.models.blueprint import Blueprint
 from maxtrain.models.summary import describe_model

@@ -25,7 +25,8 @@ _WRITING = _QUESTION | {
 }
 TASKS = {
     "choices": _CHOICE | {"doc_to_choice": "choices", "description": "Answer briefly.\n"},
-    "letters": _CHOICE | {"doc_to_choice": ["A", "B", "C"], "doc_to_text": "{{question}} ", "target_delimiter": ""},
+    "letters": _CHOICE
+    | {"doc_to_choice": ["A", "B", "C"], "doc_to_text": "{{question}} ", "target_delimiter": ""},
     "no_context": _CHOICE | {"doc_to_choice": "choices", "doc_to_text": "{{''}}", "num_fewshot": 0},
     "last_word": _QUESTION
     | {
@@ -41,7 +42,8 @@ TASKS = {
         "metric_list": [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}],
     },
     "replies": _WRITING | {"generation_kwargs": {"until": ["\n", "e", "<|im_start|>"], "max_gen_toks": 12}},
-    "begun_replies": _WRITING | {"gen_prefix": "It is", "generation_kwargs": {"until": [], "max_gen_toks": 5}},
+    "begun_replies": _WRITING
+    | {"gen_prefix": "It is", "generation_kwargs": {"until": [], "max_gen_toks": 5}},
 }
 
 

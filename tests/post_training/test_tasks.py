@@ -141,7 +141,9 @@ def test_a_mistake_in_a_task_stops_a_run_before_it_compiles(tmp_path, capsys, ch
 
 
 def test_an_unknown_task_is_refused_with_the_nearest_name_or_the_broken_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(tmp_path / "none" / "manager.py"))  # to be quick
+    monkeypatch.setattr(
+        "lm_eval.tasks.manager.__file__", str(tmp_path / "none" / "manager.py")
+    )  # to be quick
     config = micro(tasks=["choises"], tasks_path=write_tasks(tmp_path), dry_run=True)
     with pytest.raises(MaxtrainError, match=r"Unknown task choises\. Did you mean choices\?"):
         evaluate(config)
