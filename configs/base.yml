@@ -142,7 +142,28 @@ dpo.simpo_gamma: 0.5  # [>= 0] simpo: the margin to reach.
 dpo.max_prompt_length: -1  # [> 0, or -1] A pair that does not fit loses the start of its prompt, down to this many tokens, and then the ends of its replies. -1 is half of `max_target_length`.
 
 ## Reinforcement learning
+batch_size: 1  # [> 0] Prompts in a round of sampling. A step trains on all their completions.
+num_batches: 4  # [> 0] Unless `steps` is set, it is this times `rl.num_iterations` times `num_epoch`.
+num_test_batches: 5  # [>= 0, or -1] Rounds in an evaluation, unless `eval_steps` is set. -1 is all the data, and 0 turns `eval_interval` off.
+rollout_micro_batch_size: -1  # [> 0, or -1] Most prompts whose completions are sampled at once; -1 is `batch_size`.
 rl.num_generations: 2  # [>= 2] Completions sampled for each prompt, which are judged against each other.
+rl.num_iterations: 1  # [> 0] Steps that train on each round.
+rl.grpo_beta: 0.08  # [>= 0] Weight of the KL divergence from the starting model. With 0, no reference model is held.
+rl.grpo_epsilon: 0.2  # [>= 0] How far the ratio of new to old probability may move from 1 before it is clipped.
+rl.epsilon_high: -1.0  # [>= 0, or -1] The same, upwards; -1 is `rl.grpo_epsilon`.
+rl.loss_algo: "grpo"  # [grpo | gspo-token] Whether the ratio is each token's own, or its completion's geometric mean.
+rl.loss_agg_mode: "sequence-mean-token-mean"  # [sequence-mean-token-mean | token-mean | sequence-mean-token-scale] Average within each completion first, or over all tokens, or divide each completion's sum by the length limit.
+rl.samples_to_log: 64  # [>= 0, or -1] Most completions of each round that go to `samples.jsonl`; -1 is all.
+stop_strings: []  # A sampled completion ends with the first of these that it writes.
+data_template_path: ""  # A JSON file with the `TEMPLATE` and `SYSTEM_PROMPT` that a question is put into. If unset, one line asks for the two blocks below.
+reasoning_start_token: "<reasoning>"  # Opens a completion's reasoning.
+reasoning_end_token: "</reasoning>"  # Closes it.
+solution_start_token: "<answer>"  # Opens its answer.
+solution_end_token: "</answer>"  # Closes that.
+reward_exact_format_match: 0.1  # The reward for a block of reasoning and then a block with the answer.
+reward_exact_answer: 1.0  # The reward for the right answer.
+reward_functions_path: ""  # A Python file with your own rewards, which replace those two.
+reward_functions: ""  # The names of its functions, between commas. Their rewards are added.
 
 ## Distillation
 teacher_overrides: {}  # The teacher's keys, such as `hf_model` or `load_parameters_path`. `student_overrides` holds the run's own, if you like to nest them too.
@@ -239,10 +260,10 @@ prompts_file: ""  # Many prompts instead: a `.txt` with one a line, or `.jsonl` 
 use_chat_template: false  # Wrap each prompt in the model's chat template.
 max_new_tokens: -1  # [> 0, or -1] Most tokens to generate; -1 fills `max_target_length`.
 max_prefill_predict_length: 64  # [> 0] The prompt length to compile for. A longer prompt gets a larger bucket.
-decode_sampling_strategy: "greedy"  # [greedy | weighted | topk | nucleus] How the next token is chosen.
+decode_sampling_strategy: "greedy"  # [greedy | weighted | topk | nucleus | composite] How the next token is chosen. `composite` applies top-k and then the nucleus, each if it is set.
 decode_sampling_temperature: 1.0  # [>= 0] Divides the logits before sampling.
-decode_sampling_top_k: 0  # [>= 0] topk: sample among this many tokens.
-decode_sampling_nucleus_p: -1.0  # [> 0, <= 1, or -1] nucleus: sample among the likeliest tokens that hold this much probability.
+decode_sampling_top_k: 0  # [>= 0, or -1] topk and composite: sample among this many tokens; 0 or -1 is all.
+decode_sampling_nucleus_p: -1.0  # [> 0, <= 1, or -1] nucleus and composite: sample among the likeliest tokens that hold this much probability.
 quantize_kvcache: false  # Store the cache in 8 bits.
 kv_quant_axis: "heads_and_dkv"  # What shares one scale: all heads of a token, or one head (`dkv`).
 kv_quant_dtype: "int8"  # Type of the quantized cache; only int8.

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     import optax
     from flax import nnx
     from jax import Array
+    from jax.sharding import Mesh
 
+    from maxtrain.data.tokenizers import Tokenizer
     from maxtrain.layers.execution import Execution
     from maxtrain.models.hf_form import HfForm
 
@@ -29,6 +31,8 @@ __all__ = [
     "Key",
     "Objective",
     "Optimizer",
+    "Rollout",
+    "Round",
     "Spec",
     "TrainState",
     "WeightInfo",
@@ -140,8 +144,9 @@ class Format(abc.ABC):
 class Feed(Protocol):
     """An iterator of batches that can be resumed. A batch has an array for each field of the format.
 
-    Two attributes are optional. `fields` declares arrays beyond the format's. With `read_ahead = False`,
+    Three attributes are optional. `fields` declares arrays beyond the format's. With `read_ahead = False`,
     a batch is asked for only once the step before it has been dispatched and its state handed out.
+    Such a feed may have `has_ended()`, so that its last step is known as that, and is evaluated.
     """
 
     def __next__(self) -> Mapping[str, Any]: ...
@@ -151,6 +156,47 @@ class Feed(Protocol):
 
     def restore(self, position: Any) -> None:
         """Called before the first batch of a resumed run."""
+
+
+class Round(NamedTuple):
+    """What a `Rollout` makes of one batch of examples."""
+
+    rows: Mapping[str, Any]  # an array for each of the rollout's fields
+    figures: dict[str, float]  # means over the round, each logged as `rl/<name>`
+    samples: list[dict[str, Any]]  # JSON data for `samples.jsonl`, each with a `prompt` and a `completion`
+
+
+class Rollout(abc.ABC):
+    """Makes an objective's batches with the model in training, as GRPO does by sampling from it.
+
+    The objective's format then gives examples, which stay on the host. Every process gets all the examples
+    of a round, and must make the same `Round` of them.
+    """
+
+    fields: Mapping[str, Field]  # of the batches that the objective gets
+    examples: int  # in a round; the data's last may have fewer
+    rows: int  # that a full round gives
+    steps: int = 1  # that train on each round
+
+    def describe(self) -> str:
+        """A line for the start-up summary."""
+        return ""
+
+    def memory(self, mesh: Mesh) -> dict[str, int]:
+        """The bytes that it will hold on one device, by use."""
+        return {}
+
+    @abc.abstractmethod
+    def start(self, mesh: Mesh, tokenizer: Tokenizer | None) -> None:
+        """Called before `load`."""
+
+    @abc.abstractmethod
+    def load(self, weights: Weights) -> None:
+        """Copies the weights for the next round. The next step overwrites these arrays."""
+
+    @abc.abstractmethod
+    def play(self, examples: Mapping[str, Any], number: int, *, training: bool) -> Round:
+        """`number` is the first step that will train on the round, or its place in an evaluation."""
 
 
 class Objective(abc.ABC):
@@ -163,6 +209,7 @@ class Objective(abc.ABC):
     # Models that are not trained, such as a teacher: each as the config that would load it. The run's own
     # config gives the model as it was before training, which shares the weights that are frozen.
     companions: Mapping[str, Config] = {}
+    rollout: Rollout | None = None  # if the model in training makes the batches
 
     @abc.abstractmethod
     def count(self, batch: Batch) -> Array:
@@ -226,6 +273,9 @@ class TrainState(NamedTuple):
 
 class Callback:
     """Watches a run, on every process. Define only the methods that you need."""
+
+    def on_start(self, step: int, state: TrainState) -> None:
+        """Gets the state that `step` will begin from, before the first batch is read. Also on a resume."""
 
     def before_step(self, step: int) -> None:
         """Called just before `step` is dispatched."""

@@ -28,6 +28,7 @@ class RunFolder:
         self.path = absolute(settings.base_output_directory or "maxtrain_runs") / self.name
         self.config = self.path / "config.yml"
         self.history = self.path / "history.jsonl"
+        self.samples = self.path / "samples.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer"

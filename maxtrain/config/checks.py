@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ml_collections import FrozenConfigDict
 
-from maxtrain.config import maxtext
+from maxtrain.config import maxtext, rl
 from maxtrain.errors import ConfigError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime.mesh_shape import MeshSettings
@@ -15,7 +15,7 @@ _ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text
 
 
 def check(config: FrozenConfigDict) -> None:
-    rules = _heads, _layers, _experts, _run, _inference, _not_built
+    rules = _heads, _layers, _experts, _run, _inference, rl.problems, _not_built
     _refuse(*(problem for rule in rules for problem in rule(config)))
     model_spec(config)
     MeshSettings.of(config).check()
@@ -106,7 +106,7 @@ def _inference(c: FrozenConfigDict) -> Iterator[str]:
     for name, allowed in {"kv_quant_axis": ("heads_and_dkv", "dkv"), "kv_quant_dtype": ("int8",)}.items():
         if c.quantize_kvcache and c[name] not in allowed:
             yield f"{_show(c, name)} must be {' or '.join(allowed)}."
-    if c.decode_sampling_strategy == "topk" and not c.decode_sampling_top_k:
+    if c.decode_sampling_strategy == "topk" and c.decode_sampling_top_k < 1:
         yield "decode_sampling_strategy=topk needs decode_sampling_top_k of 1 or more."
     if c.decode_sampling_strategy == "nucleus" and c.decode_sampling_nucleus_p < 0:
         yield "decode_sampling_strategy=nucleus needs decode_sampling_nucleus_p above 0 and at most 1."
@@ -120,4 +120,5 @@ def _inference(c: FrozenConfigDict) -> Iterator[str]:
 def _not_built(c: FrozenConfigDict) -> Iterator[str]:
     for name, neutral in maxtext.NEUTRAL_ONLY.items():
         if c[name] not in (neutral, -1):
-            yield f"{_show(c, name)} is not supported. The only value is {str(neutral).lower()}."
+            advice = maxtext.ADVICE.get(name, f"The only value is {str(neutral).lower()}.")
+            yield f"{_show(c, name)} is not supported. {advice}"

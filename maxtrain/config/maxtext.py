@@ -33,6 +33,12 @@ NEUTRAL_ONLY: dict[str, Any] = {
     },
     "optimizer_memory_host_offload": False,
     "checkpoint_is_quantized": False,
+    "rl.use_agentic_rollout": False,
+    "dataset_processor_path": "",
+}
+# What to do instead, for some of those.
+ADVICE = {
+    "dataset_processor_path": "Use data_template_path, or a data_format of your own: see docs/grpo.md.",
 }
 
 # Other names for our keys.

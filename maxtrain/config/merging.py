@@ -6,7 +6,7 @@ from maxtrain.api import Config
 from maxtrain.checkpoints.format import latest_checkpoint
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import SOURCE_KEYS
-from maxtrain.config import checks, maxtext, values
+from maxtrain.config import checks, maxtext, rl, values
 from maxtrain.config.notices import notices_for
 from maxtrain.config.presets import read_preset
 from maxtrain.config.schema import default_values
@@ -42,6 +42,7 @@ def merged_config(in_file: Values, on_line: Values, name: str) -> tuple[Config, 
         if merged["tokenizer_path"] not in ("", brought["tokenizer_path"]):
             notices.append("tokenizer_path is that of the weights' run, so the copy that it stored is used.")
         merged["tokenizer_path"] = brought["tokenizer_path"]
+    merged |= rl.implied_values(merged, asked)
     if merged["steps"] == -1:
         merged["steps"] = merged["learning_rate_schedule_steps"]
     merged["objective"] = _objective(merged, asked)

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import FrozenConfigDict
 
 from maxtrain import registered
-from maxtrain.config import maxtext, values
+from maxtrain.config import maxtext, rl, values
 from maxtrain.config.schema import architecture_keys
 from maxtrain.errors import ConfigError
 from maxtrain.layers.specs import ModelSpec
@@ -59,6 +59,7 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
     spec = model_spec(c)
     dense = not (isinstance(spec, ModelSpec) and any(block.moe for block in spec.layers))
     return [
+        *rl.switched_off(c),
         (synthetic, "in training on synthetic data", _TRAINING if c.eval_dataset_path else _DATA),
         (not synthetic, "without dataset_type=synthetic", "synthetic_documents_per_row"),
         (hf, "on a Hugging Face dataset", "dataset_path" if c.eval_dataset_path else _FILES),

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from maxtrain import registered
@@ -38,7 +39,7 @@ def load(plugins: Sequence[str], notices: list[str]) -> None:
             continue
         before = _registrations()
         if _is_file(plugin):
-            _import_file(Path(plugin), module)
+            import_file(plugin, "The plugin")
         else:
             _import_module(plugin)
         if _registrations() == before:
@@ -66,11 +67,16 @@ def _module_name(plugin: str) -> str:
     return f"maxtrain_plugin_{hashlib.sha256(os.fsencode(plugin)).hexdigest()[:12]}"
 
 
-def _import_file(path: Path, name: str) -> None:
+def import_file(file: str, what: str) -> ModuleType:
+    """Imports it once in a process. `what` names it in errors."""
+    path = Path(file).expanduser().resolve()
+    name = _module_name(str(path))
+    if name in sys.modules:
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if not (path.is_file() and spec and spec.loader):
         problem = "is not a .py file" if path.exists() else "does not exist"
-        raise ConfigError(f"The plugin {path} {problem}.")
+        raise ConfigError(f"{what} {path} {problem}.")
     if str(path.parent) not in sys.path:  # As a script may, it imports the files beside it.
         sys.path.append(str(path.parent))
     sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -78,7 +84,8 @@ def _import_file(path: Path, name: str) -> None:
         spec.loader.exec_module(sys.modules[name])
     except (Exception, SystemExit) as error:  # A plugin can fail as any program can.
         del sys.modules[name]
-        raise _failure(str(path), error) from error
+        raise _failure(f"{what} {path}", error) from error
+    return sys.modules[name]
 
 
 def _import_module(name: str) -> None:
@@ -89,17 +96,17 @@ def _import_module(name: str) -> None:
             raise ConfigError(
                 f"The plugin {name} is not an installed module. To name a file, end it in .py."
             ) from None
-        raise _failure(name, error) from error
+        raise _failure(f"The plugin {name}", error) from error
     except (Exception, SystemExit) as error:
-        raise _failure(name, error) from error
+        raise _failure(f"The plugin {name}", error) from error
 
 
-def _failure(plugin: str, error: BaseException) -> ConfigError:
+def _failure(what: str, error: BaseException) -> ConfigError:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.name == "<module>"]
     where = f" at line {lines[0]}" if lines else ""
     cause = str(error) if isinstance(error, MaxtrainError) else f"{type(error).__name__}: {error}"
-    return ConfigError(f"The plugin {plugin} failed{where}: {cause}")
+    return ConfigError(f"{what} failed{where}: {cause}")
 
 
 def _registrations() -> list[dict[str, Any]]:

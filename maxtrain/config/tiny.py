@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from maxtrain.api import Config
-from maxtrain.config import checks, tokenizer_choice, values
+from maxtrain.config import checks, rl, tokenizer_choice, values
 from maxtrain.config.presets import tiny_sizes
 from maxtrain.layers.layout import find_cycle
 from maxtrain.layers.specs import AttentionSpec, ModelSpec
@@ -19,6 +19,8 @@ def tiny_values(below: Values, above: Values) -> Values:
     """The layer that goes between the user's file (`below`) and the command line (`above`)."""
     tiny = tiny_sizes()
     full = freeze(values.merge(below, above))
+    if full.objective == "grpo":
+        tiny = tiny | rl.tiny_lengths(above)
     small = freeze(values.merge(below, tiny, above))
 
     checks.check_layers(full)

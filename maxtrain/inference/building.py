@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from maxtrain.api import Config
 from maxtrain.checkpoints.sources import WeightSettings, WeightSource, weight_source
 from maxtrain.config.building import model_name_of
+from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import ConfigError
 from maxtrain.inference.engine import Engine
 from maxtrain.inference.model import CacheSettings, ServingModel
@@ -42,6 +43,12 @@ def engine_for(
         smallest_bucket=config.max_prefill_predict_length,
         seed=config.init_weights_seed,
     )
+
+
+def allowed_ids(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray | None:
+    """Which rows of the model's vocabulary are tokens, and not padding. None if all are."""
+    allowed = np.isin(np.arange(vocab_size), [*tokenizer.used_ids(), *tokenizer.stop_ids])
+    return None if allowed.all() else allowed
 
 
 def load_from(source: WeightSource, engine: Engine) -> None:

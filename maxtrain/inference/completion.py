@@ -16,7 +16,7 @@ from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import mesh_for
 from maxtrain.config.schema import all_keys
 from maxtrain.data.tokenizers import Tokenizer
-from maxtrain.inference.building import describe_engine, engine_for, load_from, serving_model_for
+from maxtrain.inference.building import allowed_ids, describe_engine, engine_for, load_from, serving_model_for
 from maxtrain.inference.prompts import PromptSettings, encode_prompt, read_prompts
 from maxtrain.inference.replies import Transcript
 from maxtrain.inference.scheduler import Request, serve
@@ -28,9 +28,9 @@ from maxtrain.runtime.signals import StopSignals
 _TOKENS_BETWEEN_POLLS = 16  # In a job, asking every process for its signals takes a round trip.
 # The strategies that read each sampling key.
 _READ_BY = {
-    "decode_sampling_temperature": ("weighted", "topk", "nucleus"),
-    "decode_sampling_top_k": ("topk",),
-    "decode_sampling_nucleus_p": ("nucleus",),
+    "decode_sampling_temperature": ("weighted", "topk", "nucleus", "composite"),
+    "decode_sampling_top_k": ("topk", "composite"),
+    "decode_sampling_nucleus_p": ("nucleus", "composite"),
 }
 
 
@@ -43,7 +43,7 @@ def complete(config: Config, show: Callable[[str], None] | None) -> dict[str, An
     requests = [_request(ids, config.max_new_tokens, config.max_target_length) for ids in encoded]
     slots = _slots(mesh, config.per_device_batch_size, len(requests))
     length = _length(requests, config.max_target_length)
-    engine = engine_for(config, model, slots, length, _allowed_ids(tokenizer, config.vocab_size))
+    engine = engine_for(config, model, slots, length, allowed_ids(tokenizer, config.vocab_size))
 
     process.say(format_summary(describe_engine(config, engine)))
     if process.is_leader():
@@ -75,12 +75,6 @@ def _follow(progress: Iterator[None], transcript: Transcript) -> int:
             if count % period == 0 and (number := max(process.gather(signals.received))):
                 return number
     return 0
-
-
-def _allowed_ids(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray | None:
-    """Which rows of the model's vocabulary are tokens, and not padding. None if all are."""
-    allowed = np.isin(np.arange(vocab_size), [*tokenizer.used_ids(), *tokenizer.stop_ids])
-    return None if allowed.all() else allowed
 
 
 def _request(prompt: list[int], max_new_tokens: int, max_length: int) -> Request:

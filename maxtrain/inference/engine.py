@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, UInt32
 from maxtrain.api import Weights
 from maxtrain.errors import ConfigError
 from maxtrain.inference.model import Prepared, ServingModel
-from maxtrain.inference.sampling import Sample
+from maxtrain.inference.sampling import Sample, log_probs_of
 from maxtrain.layers.execution import Tokens
 from maxtrain.layers.moe import moe_stats
 from maxtrain.layers.specs import Memory
@@ -115,6 +115,19 @@ class Engine:
             self.programs[key] = self._compile(program, arguments, self._with_step(shapes), in_place=False)
         return self.programs[key](*arguments)
 
+    def redraw(self, prefix: State, step: Step, number: int) -> tuple[State, Step]:
+        """From the results of `prefill`, what it would give the same prompt under another `number`."""
+        arguments = step.logits, prefix.positions, np.array([[self.seed, number]], np.uint32)
+        key = "redraw", step.logits.sharding
+        tokens, seeds = self._run_small(key, functools.partial(_redraw, self.sample), arguments)
+        return prefix._replace(tokens=tokens, seeds=seeds), step._replace(tokens=tokens)
+
+    def log_probs(self, step: Step, temperature: float) -> Float[Array, " slots"]:
+        """The log-probability of each token that the step chose."""
+        key = "log_probs", step.logits.shape, step.logits.sharding, temperature
+        program = functools.partial(log_probs_of, temperature=temperature)
+        return self._run_small(key, program, (step.logits, step.tokens))
+
     def insert(self, state: State, prefix: State, slot: int) -> State:
         """Puts a prefilled prompt into a slot, in place of whatever was there."""
         arguments = state, prefix, np.int32(slot)
@@ -131,6 +144,12 @@ class Engine:
             results = self._with_step(self.shapes)
             self.programs["generate"] = self._compile(program, arguments, results, in_place=True)
         return self.programs["generate"](*arguments)
+
+    def _run_small(self, key: Hashable, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """For a program whose results every process reads."""
+        if key not in self.programs:
+            self.programs[key] = self._compile(function, arguments, sharding(self.mesh, ()), in_place=False)
+        return self.programs[key](*arguments)
 
     def _compile(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], out_shardings: Any, in_place: bool
@@ -196,6 +215,10 @@ def _prefill(
     positions = jnp.arange(ids.shape[1])[None]
     state = _zeros(shapes)._replace(positions=length - 1, seeds=seeds)
     return _advance(model, sample, weights, state, ids, Tokens(positions, real=positions < length))
+
+
+def _redraw(sample: Sample, logits: Array, next_positions: Array, seeds: Array) -> tuple[Array, Array]:
+    return sample(logits, seeds, next_positions - 1), seeds
 
 
 def _insert(state: State, prefix: State, slot: Array) -> State:

@@ -44,18 +44,30 @@ class Sampler(Settings):
         return jnp.where(is_finite, tokens, NOT_FINITE)
 
     def _draw(self, logits: Array, seed: Array, position: Array) -> Array:
+        """The temperature comes first, then top-k, and then the nucleus of what is left."""
         strategy = self.decode_sampling_strategy
+        is_composite = strategy == "composite"
+        uses_top_k = strategy == "topk" or (is_composite and self.decode_sampling_top_k > 0)
+        uses_nucleus = strategy == "nucleus" or (is_composite and 0 < self.decode_sampling_nucleus_p < 1)
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         logits = logits / self.decode_sampling_temperature
-        if strategy == "weighted":
+        if not (uses_top_k or uses_nucleus):
             return jax.random.categorical(key, logits)
-        count = min(self.decode_sampling_top_k, len(logits)) if strategy == "topk" else len(logits)
+        count = min(self.decode_sampling_top_k, len(logits)) if uses_top_k else len(logits)
         best, tokens = lax.top_k(logits, count)
-        if strategy == "nucleus":
+        if uses_nucleus:
             probabilities = jax.nn.softmax(best)
             mass_before = jnp.cumsum(probabilities) - probabilities
             best = jnp.where(mass_before < self.decode_sampling_nucleus_p, best, -jnp.inf)
         return tokens[jax.random.categorical(key, best)]
+
+
+def log_probs_of(
+    logits: Float[Array, "slots vocab"], tokens: Int[Array, " slots"], temperature: float
+) -> Float[Array, " slots"]:
+    """Over the whole vocabulary, as training takes them: before top-k or a nucleus narrows the choice."""
+    log_probs = jax.nn.log_softmax(logits.astype(jnp.float32) / temperature)
+    return jnp.take_along_axis(log_probs, tokens[:, None], axis=1)[:, 0]
 
 
 def _argmax(logits: Float[Array, "slots vocab"]) -> Int[Array, " slots"]:

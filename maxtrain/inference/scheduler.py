@@ -1,13 +1,13 @@
 """Keeps an engine's slots busy: when a sequence ends, the next prompt takes its place."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from maxtrain.errors import Diverged
-from maxtrain.inference.engine import Engine
+from maxtrain.inference.engine import Engine, Step
 from maxtrain.inference.sampling import NOT_FINITE
 
 
@@ -18,35 +18,61 @@ class Request:
     prompt: list[int]
     limit: int  # of new tokens
     tokens: list[int] = field(default_factory=list)
-    finish_reason: str = ""  # `stop` or `length`, once it has ended
+    finish_reason: str = ""  # `stop`, `stop_string` or `length`, once it has ended
+    log_probs: list[float] = field(default_factory=list)  # of `tokens`, if `serve` is asked for them
+    has_stop_string: Callable[[list[int]], bool] | None = None  # is asked after each new token
 
-    def add(self, token: int, stops: set[int]) -> None:
+    def add(self, token: int, stops: set[int], log_prob: float | None = None) -> None:
         if token == NOT_FINITE:
             raise Diverged("The logits are not finite. Check the weights, or try dtype=float32.")
         self.tokens.append(token)
+        if log_prob is not None:
+            self.log_probs.append(log_prob)
         if token in stops:
             self.finish_reason = "stop"
+        elif self.has_stop_string and self.has_stop_string(self.tokens):
+            self.finish_reason = "stop_string"
         elif len(self.tokens) == self.limit:
             self.finish_reason = "length"
 
 
-def serve(engine: Engine, requests: Sequence[Request], stops: set[int]) -> Iterator[None]:
-    """Completes the requests on a loaded engine, yielding whenever some have gained a token."""
+def serve(
+    engine: Engine, requests: Sequence[Request], stops: set[int], log_probs_at: float | None = None
+) -> Iterator[None]:
+    """Completes the requests on a loaded engine, yielding whenever some have gained a token.
+
+    Neighbours with the same prompt share one prefill. With `log_probs_at`, a temperature, each request also
+    gets the log-probabilities of its tokens.
+    """
+
+    def read(step: Step) -> list[tuple[int, float | None]]:
+        """Each slot's token and its log-probability."""
+        if log_probs_at is None:
+            return [(token, None) for token in np.asarray(step.tokens).tolist()]
+        log_probs = engine.log_probs(step, log_probs_at)
+        return list(zip(np.asarray(step.tokens).tolist(), np.asarray(log_probs).tolist(), strict=True))
+
     state = engine.empty_state()
     waiting = collections.deque(enumerate(requests))
     running: dict[int, Request] = {}
+    prefilled = None
     while waiting or running:
         if waiting and len(running) < engine.slots:
             slot = min(set(range(engine.slots)) - set(running))
             number, request = waiting.popleft()
-            prefix, step = engine.prefill(request.prompt, number)
+            if prefilled and request.prompt == requests[number - 1].prompt:
+                prefix, step = engine.redraw(*prefilled, number)
+            else:
+                prefix, step = prefilled = engine.prefill(request.prompt, number)
             state = engine.insert(state, prefix, slot)
             running[slot] = request
-            request.add(int(np.asarray(step.tokens)[0]), stops)
+            token, log_prob = read(step)[0]
+            request.add(token, stops, log_prob)
         else:
             state, step = engine.generate(state, [slot in running for slot in range(engine.slots)])
-            tokens = np.asarray(step.tokens).tolist()
+            chosen = read(step)
             for slot, request in running.items():
-                request.add(tokens[slot], stops)
+                token, log_prob = chosen[slot]
+                request.add(token, stops, log_prob)
         running = {slot: request for slot, request in running.items() if not request.finish_reason}
         yield

@@ -71,6 +71,12 @@ def global_batch(mesh: Mesh, per_device: float, key: str = "per_device_batch_siz
     return round(size)
 
 
+def filled_batch(mesh: Mesh, batch: int, sequences: int) -> int:
+    """As much of the batch as so many sequences can fill, while it still splits over the same devices."""
+    shards = shard_count(mesh, split_of(mesh, "batch", batch))
+    return min(batch, math.ceil(sequences / shards) * shards)
+
+
 def split_of(mesh: Mesh, logical: str | None, size: int, taken: Sequence[str] = ()) -> tuple[str, ...]:
     """The mesh axes that split a dimension. One that does not divide it holds copies instead."""
     axes: tuple[str, ...] = ()

@@ -41,6 +41,8 @@ _PLACES = (
     "hf_train_files",
     "hf_eval_files",
     "tokenizer_path",
+    "data_template_path",
+    "reward_functions_path",
     "hf_model",
     "load_parameters_path",
     "load_full_state_path",

@@ -1,6 +1,7 @@
 """Chooses the objective, format and optimizer, from the keys or the user's code, and makes the step."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,16 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxtrain import registered
-from maxtrain.api import Config, Field, Objective, WeightInfo
+from maxtrain.api import Config, Field, Objective, Rollout, WeightInfo
 from maxtrain.config.building import blueprint_for
 from maxtrain.config.schema import all_keys, changed_keys
 from maxtrain.data.formats import TextFormat
 from maxtrain.data.packing import LOSS_WEIGHTS
 from maxtrain.errors import ConfigError
 from maxtrain.objectives import NextToken
+from maxtrain.objectives.grpo import Grpo
 from maxtrain.rules import Rules
-from maxtrain.runtime.mesh import global_batch
+from maxtrain.runtime.mesh import filled_batch, global_batch
 from maxtrain.training import update_rules
 from maxtrain.training.batches import BatchLayout
 from maxtrain.training.companions import Companions
@@ -25,7 +27,7 @@ from maxtrain.training.optimizer import NamedOptimizer, UpdateRule
 from maxtrain.training.step import StepSettings, TrainStep
 
 _BUNDLED: dict[str, dict[str, Any]] = {
-    "objective": {NextToken.name: NextToken},
+    "objective": {NextToken.name: NextToken, Grpo.name: Grpo},
     "data_format": {TextFormat.name: TextFormat},
     "opt_type": update_rules.BUNDLED,
 }
@@ -64,14 +66,19 @@ def build_step(config: Config, mesh: Mesh, own: OwnCode | None = None) -> TrainS
         objective=objective,
         companions=Companions(objective.companions, config, blueprint, info),
         optimizer=NamedOptimizer(rule, trained_shapes, mesh, Rules.of(config)),
-        batch=batch_layout(config, mesh, objective.format.fields),
+        batch=batch_layout(config, mesh, (objective.rollout or objective.format).fields, objective.rollout),
         settings=StepSettings.of(config),
     )
 
 
-def batch_layout(config: Config, mesh: Mesh, fields: Mapping[str, Field]) -> BatchLayout:
+def batch_layout(config: Config, mesh: Mesh, fields: Mapping[str, Field], rollout: Rollout | None = None) -> BatchLayout:
+    """A rollout says how many rows a step has. The batch keys then only cut those into microbatches."""
     rows = global_batch(mesh, config.per_device_batch_size)
-    return BatchLayout(mesh, fields, rows, config.gradient_accumulation_steps)
+    microbatches = config.gradient_accumulation_steps
+    if rollout:
+        microbatches = max(microbatches, math.ceil(rollout.rows / rows))
+        rows = filled_batch(mesh, rows, math.ceil(rollout.rows / microbatches))
+    return BatchLayout(mesh, fields, rows, microbatches)
 
 
 def objective_for(config: Config, own: Any = None) -> Objective:
@@ -100,7 +107,8 @@ def idle_keys(config: Config, step: TrainStep, own: OwnCode) -> Iterator[str]:
     if idle := Masks.of(config).check_spared(step.info):
         yield f"adamw_mask: no weight matches {' or '.join(map(repr, idle))}."
 
-    has_labels = own.feed is None and LOSS_WEIGHTS in step.batch.fields.keys() - step.objective.format.fields
+    declared = (step.objective.rollout or step.objective.format).fields
+    has_labels = own.feed is None and LOSS_WEIGHTS in step.batch.fields.keys() - declared
     if has_labels and not isinstance(step.objective, NextToken):
         name = type(step.objective).__name__
         yield f'The data has labels, which have no effect unless {name} reads batch["{LOSS_WEIGHTS}"].'

@@ -12,7 +12,7 @@ from maxtrain.runtime.paths import absolute
 from maxtrain.runtime.topology import absent_devices
 from maxtrain.training.assembly import build_step
 from maxtrain.training.step import TrainStep
-from maxtrain.training.summary import describe_training
+from maxtrain.training.summary import describe_training, rollout_needs
 
 
 def compile_ahead(config: Config) -> dict[str, Any]:
@@ -28,6 +28,7 @@ def compile_ahead(config: Config) -> dict[str, Any]:
         return results
 
     needs, text = _compile(step)
+    needs |= rollout_needs(step.objective, mesh)
     program = hlo.parse(text)
     budget = MemoryBudget.of(config)
     results |= {

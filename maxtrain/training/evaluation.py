@@ -19,8 +19,10 @@ from maxtrain.runtime import process
 from maxtrain.runtime.mesh import global_batch, sharding
 from maxtrain.training.batches import BatchLayout, microbatch_of
 from maxtrain.training.companions import Companions
-from maxtrain.training.feeds import unless_padding
+from maxtrain.training.feeds import Rows, unless_padding
 from maxtrain.training.prefetch import Prefetcher, Ready
+
+DOCUMENTS = {"documents": Field(())}  # how many begin in each row
 
 
 class CutShort(Exception):
@@ -34,11 +36,8 @@ class Evaluator:
         self._companions = companions
         self.blueprint = blueprint_for(config, mesh)
         key = "eval_per_device_batch_size" if config.eval_per_device_batch_size else "per_device_batch_size"
-        fields = dict(objective.format.fields)
-        if not config.dry_run:
-            fields = batch_fields(config, objective.format, evaluation=True)
-        fields["documents"] = Field(())  # how many begin in each row
-        self.batch = BatchLayout(mesh, fields, global_batch(mesh, config[key], key))
+        self.batch = self._layout(mesh, global_batch(mesh, config[key], key))
+        self._limit = config.eval_steps if config.eval_steps > 0 else None
         self._prefetcher = Prefetcher(self.batch, objective, self.blueprint.run)
         self._sums = jax.jit(self._sums_of_batch, static_argnums=3, out_shardings=sharding(mesh, ()))
 
@@ -54,12 +53,11 @@ class Evaluator:
         tokenizer: Tokenizer | None,
         wants_stop: Callable[[], bool] = lambda: False,
     ) -> dict[str, Any]:
-        limit = self._config.eval_steps if self._config.eval_steps > 0 else None
         is_hidden = None if process.is_leader() else True  # None shows it on a terminal only
-        batches = self._batches(tokenizer, limit, wants_stop)
+        batches = self._batches(tokenizer, self._limit, wants_stop)
         totals: Any = None
         running: Any = None
-        for ready in tqdm(batches, "evaluating", limit, leave=False, unit="batch", disable=is_hidden):
+        for ready in tqdm(batches, "evaluating", self._limit, leave=False, unit="batch", disable=is_hidden):
             previous, running = running, self._sums(weights, companions, ready.batch, ready.room)
             totals = _add(totals, previous)  # while this batch runs
         totals = _add(totals, running)
@@ -69,16 +67,26 @@ class Evaluator:
         scores = self._objective.evaluation(float(totals["loss"] / totals["count"]), means)
         return scores | {"targets": totals["count"].item(), "documents": totals["documents"].item()}
 
-    def _batches(
-        self, tokenizer: Tokenizer | None, limit: int | None, wants_stop: Callable[[], bool] = lambda: False
-    ) -> Iterator[Ready]:
-        local = evaluation_batches(
+    def _layout(self, mesh: Mesh, rows: int) -> BatchLayout:
+        fields = dict(self._objective.format.fields)
+        if not self._config.dry_run:
+            fields = batch_fields(self._config, self._objective.format, evaluation=True)
+        return BatchLayout(mesh, fields | DOCUMENTS, rows)
+
+    def _local_rows(self, tokenizer: Tokenizer | None) -> Iterator[Rows]:
+        """This process's rows of each batch."""
+        return evaluation_batches(
             self._config,
             tokenizer,
             batch_size=self.batch.size,
             rows=self.batch.local_rows,
             format=self._objective.format,
         )
+
+    def _batches(
+        self, tokenizer: Tokenizer | None, limit: int | None, wants_stop: Callable[[], bool] = lambda: False
+    ) -> Iterator[Ready]:
+        local = self._local_rows(tokenizer)
         self._prefetcher.start(lambda: (unless_padding(next(local, None)), None))
         for number in itertools.count(1):
             ready = self._prefetcher.take(read_ahead=number != limit, stop=wants_stop())

@@ -13,8 +13,8 @@ from maxtrain.runtime.memory import MemoryBudget
 from maxtrain.training import agreement
 from maxtrain.training.assembly import objective_for
 from maxtrain.training.companions import Companions
-from maxtrain.training.evaluation import Evaluator
-from maxtrain.training.summary import activation_bytes, weight_needs
+from maxtrain.training.rollout_evaluation import evaluator_for
+from maxtrain.training.summary import activation_bytes, rollout_needs, weight_needs
 
 
 def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
@@ -23,10 +23,10 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     blueprint = blueprint_for(config, mesh)
     objective = objective_for(config, own_objective)
     companions = Companions(objective.companions, config, blueprint, blueprint.info)
-    evaluator = Evaluator(config, mesh, objective, companions)
+    evaluator = evaluator_for(config, mesh, objective, companions)
     source = weight_source(WeightSettings.of(config))
     budget = MemoryBudget.of(config)
-    needs = weight_needs(blueprint, companions)
+    needs = weight_needs(blueprint, companions) | rollout_needs(objective, mesh)
     needs["activations"] = activation_bytes(blueprint, evaluator.batch, objective.format, training=False)
     summary = describe_model(model_name_of(config), blueprint, objective.format.packed) | {
         "weights": source.describe(),

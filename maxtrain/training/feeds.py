@@ -18,6 +18,7 @@ from maxtrain.data.loader import TrainingData, merge_positions
 from maxtrain.data.position import OtherData
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import ConfigError, DataError
+from maxtrain.runtime import process
 from maxtrain.training.batches import BatchLayout
 
 Rows = Mapping[str, np.ndarray]
@@ -27,12 +28,15 @@ _AS_BYTES = "bytes_in_latin_1"
 
 
 class RunFeed(Protocol):
-    """What the trainer needs of either kind."""
+    """What the trainer needs of any kind."""
 
     read_ahead: bool
 
     def read(self) -> tuple[Rows | None, Any]:
         """This process's rows of the next batch, or None if it has none, and the position after them."""
+
+    def has_ended(self) -> bool:
+        """Whether all processes' data is known to be over, without making a batch."""
 
     def estimate_batches_left(self) -> int | None:
         """None if the feed has no end, or hides it. Negative once it has outlasted the estimate."""
@@ -75,6 +79,9 @@ class LoaderFeed:
     def read(self) -> tuple[Rows | None, Any]:
         return unless_padding(next(self._data)), self._data.position()
 
+    def has_ended(self) -> bool:
+        return False
+
     def estimate_batches_left(self) -> int | None:
         total = self._data.estimate_batches()
         return None if total is None else total - self._data.position()["batches"]
@@ -94,6 +101,7 @@ class OwnFeed:
 
     def __init__(self, feed: Any, format: Format, layout: BatchLayout, position: Position | None):
         self.read_ahead: bool = getattr(feed, "read_ahead", True)
+        self._has_ended = getattr(feed, "has_ended", None)
         self._format = format
         self._layout = layout
         self._drawn = 0
@@ -119,6 +127,9 @@ class OwnFeed:
         if isinstance(batch, Mapping):
             batch = self._format.complete(batch)
         return self._layout.select(batch), self._position()
+
+    def has_ended(self) -> bool:
+        return self._has_ended is not None and all(process.gather(bool(self._has_ended())))
 
     def estimate_batches_left(self) -> None:
         return None

@@ -35,7 +35,7 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
     step = build_step(config, mesh_for(config), own)
     if own.feed is not None:
         step, own = _with_own_feed(config, step, own)
-    elif not config.dry_run:
+    elif not (config.dry_run or step.objective.rollout):
         fields = batch_fields(config, step.objective.format)
         step = dataclasses.replace(step, batch=batch_layout(config, step.batch.mesh, fields))
     needed_bytes = _announce(config, step, own)
@@ -67,7 +67,7 @@ def _with_own_feed(config: Config, step: TrainStep, own: OwnCode) -> tuple[Train
         raise ConfigError("Beside your own feed, eval_interval needs an eval_dataset_path.")
     feed = open_own_feed(own.feed, step.batch.local_rows)
     fields = {**step.batch.fields, **getattr(feed, "fields", {})}
-    step = dataclasses.replace(step, batch=batch_layout(config, step.batch.mesh, fields))
+    step = dataclasses.replace(step, batch=batch_layout(config, step.batch.mesh, fields, step.objective.rollout))
     return step, dataclasses.replace(own, feed=feed)
 
 

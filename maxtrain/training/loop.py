@@ -45,6 +45,7 @@ class Loop:
     callbacks: CallbackChain
     state: TrainState
     read_ahead: bool = True
+    has_ended: Callable[[], bool] = lambda: False  # asks a feed that is not read ahead
 
     def __post_init__(self) -> None:
         self._latest: _Dispatched | None = None
@@ -57,6 +58,7 @@ class Loop:
     def run(self, steps: range) -> Ending:
         """Takes the steps, until the data ends or a callback asks to stop. Sound progress is never lost."""
         jax.block_until_ready(self.state)
+        self.callbacks.on_start(steps.start, self.state)
         self._clock = time.perf_counter()
         ending = Ending.LAST_STEP
         for step in steps:
@@ -87,13 +89,19 @@ class Loop:
             self.callbacks.on_step(previous.step, self._read(previous))
         asking = self.callbacks.wanting_state(step)
         is_last = not steps_left
-        if asking and self.read_ahead and not is_last:  # now, while the devices are still busy
-            self.batches.fetch(min(2, steps_left), stop=self.callbacks.wants_stop())
-            is_last = self.batches.has_ended()
+        if asking and not is_last:
+            is_last = self._is_data_over(steps_left)
         if is_last:
             asking = self.callbacks.wanting_last_state(beside=asking)
         if asking:
             self._hand_out_state(self._latest, asking)
+
+    def _is_data_over(self, steps_left: int) -> bool:
+        """Finds out now, while the devices are still busy, and before the step's row is written."""
+        if not self.read_ahead:
+            return self.has_ended()
+        self.batches.fetch(min(2, steps_left), stop=self.callbacks.wants_stop())
+        return self.batches.has_ended()
 
     def _hand_out_state(self, latest: _Dispatched, asking: CallbackChain) -> None:
         """The next step would overwrite the state, so it is held back. A state must be finite to be seen."""

@@ -37,6 +37,10 @@ from maxtrain.training.feeds import LoaderFeed, OwnFeed, Position, RunFeed
 from maxtrain.training.loop import Ending, Loop
 from maxtrain.training.prefetch import Prefetcher, Ready
 from maxtrain.training.programs import Programs
+from maxtrain.training.rollout_evaluation import evaluator_for
+from maxtrain.training.rollouts import RolloutFeed
+from maxtrain.training.callbacks.rounds import RoundLog
+from maxtrain.training.summary import rollout_needs
 from maxtrain.training.rows import RowMaker
 from maxtrain.training.run_length import check_past_warmup, fitted_to_data
 from maxtrain.training.schedule import Schedule
@@ -132,7 +136,7 @@ class Run:
         if self.config.eval_interval <= 0:
             return None
         config = tokenizer_choice.marked_as_in_training(self.config)
-        evaluator = Evaluator(config, self.step.batch.mesh, self.step.objective, self.step.companions)
+        evaluator = evaluator_for(config, self.step.batch.mesh, self.step.objective, self.step.companions)
         agreement.check_evaluation_data(config, self.step.objective.format)
         evaluator.check_data(self._tokenizer)
         return evaluator
@@ -141,6 +145,8 @@ class Run:
         format = self.step.objective.format
         if self.own.feed is not None:
             return OwnFeed(self.own.feed, format, self.step.batch, position)
+        if self.step.objective.rollout:
+            return RolloutFeed(self.config, self.step.objective, self._tokenizer, self.step.batch, position)
         return LoaderFeed(self.config, format, self._tokenizer, self.step.batch, position)
 
     def _compile(self) -> tuple[Programs, dict[str, Any]]:
@@ -150,7 +156,7 @@ class Run:
         temp_bytes = getattr(programs.whole.memory_analysis(), "temp_size_in_bytes", 0)
         held_bytes = bytes_per_device([self.step.state_shapes, self.step.companions.shapes])
         needs = {"weights and optimizer": held_bytes, "gradients and activations": temp_bytes}
-        MemoryBudget.of(self.config).check(mesh, needs)
+        MemoryBudget.of(self.config).check(mesh, needs | rollout_needs(self.step.objective, mesh))
         device = mesh.devices.flat[0]
         devices = {"platform": device.platform, "kind": device.device_kind, "count": mesh.size}
         return programs, {
@@ -180,6 +186,10 @@ class Run:
         if process.is_leader():
             metrics = self._closing(MetricsWriter(MetricsSettings.of(config), self.folder, self.start.step))
             callbacks += [self._closing(Console(self._steps)), metrics]
+        if isinstance(feed, RolloutFeed):
+            callbacks.append(feed)
+            if metrics:
+                callbacks.append(RoundLog(lambda: feed.latest, metrics.add_samples, config.log_period))
         if config.profiler and process.is_leader():
             first = self.start.step + config.skip_first_n_steps_for_profiler
             profiled = range(first, first + config.profiler_steps)
@@ -233,7 +243,7 @@ class Run:
         )
         batches = Prefetcher(self.step.batch, self.step.objective, self.step.blueprint.run)
         batches.start(feed.read)
-        return Loop(dispatch, to_row, batches, callbacks, state, read_ahead=feed.read_ahead)
+        return Loop(dispatch, to_row, batches, callbacks, state, feed.read_ahead, feed.has_ended)
 
     def _report_ending(self, ending: Ending, steps_done: int, own_signal: int) -> None:
         config = self.config

@@ -2,7 +2,9 @@
 
 import math
 
-from maxtrain.api import Config, Format
+from jax.sharding import Mesh
+
+from maxtrain.api import Config, Format, Objective
 from maxtrain.config.building import model_name_of
 from maxtrain.data.loader import describe_data
 from maxtrain.models.blueprint import Blueprint
@@ -23,6 +25,7 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
         "objective": "" if type(objective) is NextToken else type(objective).__name__,
         "companions": step.companions.describe(),
         "data": "your own feed" if own_feed else describe_data(config),
+        "rounds": objective.rollout.describe() if objective.rollout else "",
         "evaluation": describe_evaluation(config, own_feed),
         "batch": f"{_describe_batch(step)}, {config.steps} steps of {step.optimizer.rule.name}",
     }
@@ -35,7 +38,12 @@ def training_needs(step: TrainStep) -> dict[str, int]:
         "optimizer": bytes_per_device(state.optimizer),
         "gradients": copies * bytes_per_device(state.trained),
         "activations": activation_bytes(step.blueprint, step.batch, step.objective.format, training=True),
+        **rollout_needs(step.objective, step.batch.mesh),
     }
+
+
+def rollout_needs(objective: Objective, mesh: Mesh) -> dict[str, int]:
+    return objective.rollout.memory(mesh) if objective.rollout else {}
 
 
 def weight_needs(blueprint: Blueprint, companions: Companions) -> dict[str, int]:

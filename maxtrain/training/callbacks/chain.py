@@ -45,6 +45,9 @@ class CallbackChain:
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
+    def on_start(self, step: int, state: TrainState) -> None:
+        self._call_all("on_start", step, state)
+
     def before_step(self, step: int) -> None:
         self._call_all("before_step", step)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from etils import epath
 
@@ -35,15 +35,14 @@ class MetricsWriter(Essential):
     def __init__(self, settings: MetricsSettings, folder: RunFolder, first_step: int):
         self._log_period = settings.log_period
         self._metrics = folder.metrics
+        self._samples = folder.samples
+        self._samples_file: BinaryIO | None = None
+        self._first_step = first_step
         self._uploads: list[tuple[Path, epath.Path]] = []
         self._events: EventWriter | None = None
         self._cleanup = contextlib.ExitStack()
         with self._named_failures():
-            local = self._local(folder.metrics.parent) / folder.metrics.name
-            if is_remote(folder.metrics) and folder.metrics.exists():
-                local.write_bytes(folder.metrics.read_bytes())
-            _drop_rows_from(local, first_step)
-            self._file = self._cleanup.enter_context(local.open("ab"))
+            self._file = self._open_rows(folder.metrics)
             if settings.enable_tensorboard:
                 self._events = EventWriter(self._local(folder.tensorboard), first_step)
                 self._cleanup.callback(self._events.close)
@@ -58,6 +57,11 @@ class MetricsWriter(Essential):
         is_still_uploading = self._flushing and not self._flushing.done()
         if step % self._log_period == 0 and not is_still_uploading:
             self.flush()
+
+    def add_samples(self, samples: list[Row]) -> None:
+        """Appends rows that begin with their step to the run's `samples.jsonl`."""
+        if samples:
+            self._submit(self._write_samples, samples)
 
     def flush(self) -> Future:
         """Its result comes once every row so far is in its place."""
@@ -82,6 +86,19 @@ class MetricsWriter(Essential):
             self._events.add(
                 row["step"], {name: row[name] for name in row if name not in ("step", "run_name")}
             )
+
+    def _write_samples(self, samples: list[Row]) -> None:
+        self._samples_file = self._samples_file or self._open_rows(self._samples)
+        self._samples_file.writelines((to_json(sample) + "\n").encode() for sample in samples)
+        self._samples_file.flush()
+
+    def _open_rows(self, path: epath.Path) -> BinaryIO:
+        """Opens a file to append to, without the rows of the steps that are about to run."""
+        local = self._local(path.parent) / path.name
+        if is_remote(path) and path.exists():
+            local.write_bytes(path.read_bytes())
+        _drop_rows_from(local, self._first_step)
+        return self._cleanup.enter_context(local.open("ab"))
 
     def _flush(self) -> None:
         if self._events:

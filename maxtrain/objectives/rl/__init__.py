@@ -1,0 +1,1 @@
+"""What reinforcement learning needs beside its loss: sampling completions, and rewarding them."""
