@@ -42,6 +42,8 @@ _PLACES = (
     "hf_eval_files",
     "tasks_path",
     "tokenizer_path",
+    "data_template_path",
+    "reward_functions_path",
     "hf_model",
     "load_parameters_path",
     "load_full_state_path",
