@@ -56,11 +56,12 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
     no_files = not (c.dataset_path or c.eval_dataset_path)
     hf = c.dataset_type == "hf" or (c.hf_path and not (c.dataset_type or c.dataset_path))
     synthetic = c.dataset_type == "synthetic"
+    has_text = c.eval_dataset_path or c.tasks  # even in a run on synthetic data
     spec = model_spec(c)
     dense = not (isinstance(spec, ModelSpec) and any(block.moe for block in spec.layers))
     return [
         *rl.switched_off(c),
-        (synthetic, "in training on synthetic data", _TRAINING if c.eval_dataset_path else _DATA),
+        (synthetic, "in training on synthetic data", _TRAINING if has_text else _DATA),
         (not synthetic, "without dataset_type=synthetic", "synthetic_documents_per_row"),
         (hf, "on a Hugging Face dataset", "dataset_path" if c.eval_dataset_path else _FILES),
         (not hf, "without dataset_type=hf", _HF),

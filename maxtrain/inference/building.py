@@ -1,6 +1,7 @@
 """From a config to an engine and its weights, for the commands that decode."""
 
 import functools
+import math
 
 import numpy as np
 from jax.sharding import Mesh
@@ -49,6 +50,11 @@ def allowed_ids(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray | None:
     """Which rows of the model's vocabulary are tokens, and not padding. None if all are."""
     allowed = np.isin(np.arange(vocab_size), [*tokenizer.used_ids(), *tokenizer.stop_ids])
     return None if allowed.all() else allowed
+
+
+def cache_length(longest: int, max_length: int) -> int:
+    """A power of two where that fits, so that the next run finds its programs in the compilation cache."""
+    return min(2 ** math.ceil(math.log2(longest)), max_length)
 
 
 def load_from(source: WeightSource, engine: Engine) -> None:

@@ -1,28 +1,31 @@
 """The work of the decode command: from the keys' prompts to their completions."""
 
 import contextlib
-import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from absl import logging
-from jax.sharding import Mesh
 
 from maxtrain.api import Config
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import mesh_for
 from maxtrain.config.schema import all_keys
-from maxtrain.data.tokenizers import Tokenizer
-from maxtrain.inference.building import allowed_ids, describe_engine, engine_for, load_from, serving_model_for
+from maxtrain.inference.building import (
+    allowed_ids,
+    cache_length,
+    describe_engine,
+    engine_for,
+    load_from,
+    serving_model_for,
+)
 from maxtrain.inference.prompts import PromptSettings, encode_prompt, read_prompts
 from maxtrain.inference.replies import Transcript
 from maxtrain.inference.scheduler import Request, serve
 from maxtrain.models.summary import format_summary
 from maxtrain.runtime import process
-from maxtrain.runtime.mesh import global_batch, shard_count, split_of
+from maxtrain.runtime.mesh import filled_batch, global_batch
 from maxtrain.runtime.signals import StopSignals
 
 _TOKENS_BETWEEN_POLLS = 16  # In a job, asking every process for its signals takes a round trip.
@@ -41,8 +44,9 @@ def complete(config: Config, show: Callable[[str], None] | None) -> dict[str, An
     tokenizer = tokenizer_choice.for_decoding(config)
     encoded = [encode_prompt(PromptSettings.of(config), tokenizer, prompt) for prompt in prompts]
     requests = [_request(ids, config.max_new_tokens, config.max_target_length) for ids in encoded]
-    slots = _slots(mesh, config.per_device_batch_size, len(requests))
-    length = _length(requests, config.max_target_length)
+    slots = filled_batch(mesh, global_batch(mesh, config.per_device_batch_size), len(requests))
+    longest = max(len(request.prompt) + request.limit for request in requests)
+    length = cache_length(longest, config.max_target_length)
     engine = engine_for(config, model, slots, length, allowed_ids(tokenizer, config.vocab_size))
 
     process.say(format_summary(describe_engine(config, engine)))
@@ -80,19 +84,6 @@ def _follow(progress: Iterator[None], transcript: Transcript) -> int:
 def _request(prompt: list[int], max_new_tokens: int, max_length: int) -> Request:
     room = max_length - len(prompt)
     return Request(prompt, min(room, max_new_tokens) if max_new_tokens > 0 else room)
-
-
-def _slots(mesh: Mesh, per_device: float, requests: int) -> int:
-    """The batch, or as much of it as the requests can fill while it still splits evenly."""
-    batch = global_batch(mesh, per_device)
-    shards = shard_count(mesh, split_of(mesh, "batch", batch))
-    return min(batch, math.ceil(requests / shards) * shards)
-
-
-def _length(requests: Sequence[Request], max_length: int) -> int:
-    """A power of two where that fits, so that the next run finds its programs in the compilation cache."""
-    longest = max(len(request.prompt) + request.limit for request in requests)
-    return min(2 ** math.ceil(math.log2(longest)), max_length)
 
 
 def _notices(config: Config, requests: Sequence[Request]) -> Iterator[str]:
