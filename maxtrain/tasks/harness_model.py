@@ -10,7 +10,7 @@ from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows
 
 from maxtrain.data.tokenizers import Tokenizer, with_special_tokens
-from maxtrain.data.tokenizers.chat import render_chat
+from maxtrain.data.tokenizers.chat import ChatTemplate, TemplateError
 from maxtrain.errors import ConfigError, DataError
 from maxtrain.inference.prompts import PromptSettings
 from maxtrain.tasks.options import read_options
@@ -47,7 +47,10 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.kind
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids = self._tokenizer.encode(string)
+        if self._settings.use_chat_template:
+            ids = self._tokenizer.encode_rendered(string).ids
+        else:
+            ids = self._tokenizer.encode(string)
         if add_special_tokens is not False:
             ids = with_special_tokens(self._tokenizer, ids, self._settings.add_bos, add_eos=False)
         if ids and max(ids) >= self._settings.vocab_size:
@@ -63,7 +66,7 @@ class HarnessModel(TemplateLM):
         """Without a generation prompt, the last message is left open for the model to go on with."""
         try:
             return self._render(chat_history, add_generation_prompt)
-        except DataError:
+        except TemplateError:
             messages = [message for message in chat_history if message["role"] != "system"]
         text = self._render(messages, add_generation_prompt)
         self.notices.add("The chat template refuses a system message, so a task's description is left out.")
@@ -94,9 +97,9 @@ class HarnessModel(TemplateLM):
         ]
 
     def _render(self, messages: Sequence[dict[str, str]], add_generation_prompt: bool) -> str:
-        return render_chat(
-            self._tokenizer, messages, add_generation_prompt, continue_final_message=not add_generation_prompt
-        )
+        variables = {"continue_final_message": not add_generation_prompt}  # transformers acts on this one
+        template = ChatTemplate(self._tokenizer)
+        return template.render(messages, variables=variables, add_generation_prompt=add_generation_prompt).text
 
     def _continuation(self, text: str, context: list[int], targets: list[int]) -> Continuation:
         if not targets:

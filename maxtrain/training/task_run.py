@@ -1,5 +1,6 @@
 """Scoring tasks as a run of its own, and the start-up that it shares with tasks in training."""
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from maxtrain.api import Config
@@ -7,6 +8,7 @@ from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import mesh_for, model_name_of
 from maxtrain.data.tokenizers import Tokenizer
+from maxtrain.data.tokenizers.chat_choice import ChatSettings, choose_for_decoding
 from maxtrain.models.summary import describe_model, format_summary
 from maxtrain.runtime import process
 from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
@@ -51,6 +53,9 @@ def checked_suite(
     """Loads the tasks, and checks that they run, are the same in all processes, and fit beside `held`."""
     from maxtrain.tasks.suite import TaskSuite  # It imports the harness, which is an extra.
 
+    if config.use_chat_template:
+        tokenizer = copy.copy(tokenizer)  # What a run stores must not depend on how it is evaluated.
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
     suite = TaskSuite(config, manager, scorer, tokenizer)
     agreement.check_tasks(suite.requests)
     MemoryBudget.of(config).check(scorer.mesh, held | suite.needs)
