@@ -74,7 +74,7 @@ class GroupRollout(Rollout):
         scores = self._score(completions, step=number if training else None)
         advantages = group_advantages(np.reshape(scores.totals(), (-1, self._group_size)))
         return Round(
-            rows=self._rows(requests, advantages.ravel()),
+            rows=self.rows_of(requests, advantages.ravel()),
             figures=_figures(requests, scores, advantages),
             samples=self._samples(completions, requests, scores, advantages.ravel()),
         )
@@ -94,7 +94,8 @@ class GroupRollout(Rollout):
             raise failure or DataError(report["failure"])
         return Scores(**report)
 
-    def _rows(self, requests: Sequence[Request], advantages: np.ndarray) -> dict[str, np.ndarray]:
+    def rows_of(self, requests: Sequence[Request], advantages: np.ndarray) -> dict[str, np.ndarray]:
+        """One row for each finished request, in which only the completion is trained."""
         rows = {name: np.zeros((len(requests), *x.shape), x.dtype) for name, x in self.fields.items()}
         for row, request in enumerate(requests):
             ids = request.prompt + request.tokens
