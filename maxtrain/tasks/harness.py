@@ -36,7 +36,7 @@ class Harness:
         with _seeded(), self.naming_failures("load"):
             self._loaded = manager.load(list(dict.fromkeys(settings.tasks)))
         for name, task in self._loaded["tasks"].items():
-            if task.UNSAFE_CODE:
+            if getattr(task, "UNSAFE_CODE", False):
                 raise ConfigError(f"The task {name} would run code that the model writes, which is refused.")
             own_count = task.get_config("num_fewshot")
             if settings.num_fewshot >= 0 and own_count != 0:  # A task that says 0 allows no examples.

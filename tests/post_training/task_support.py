@@ -110,5 +110,6 @@ def largest_difference_from_hf(model, folder, tasks, **keys):
             assert answer.is_greedy == their_answer[1], request
             largest = max(largest, abs(answer.log_prob - their_answer[0]))
     for task in tasks:
-        assert results["tasks"][task] == pytest.approx(expected["results"][task], rel=1e-3)
-    return largest, results, ours
+        scores = {name: x for name, x in expected["results"][task].items() if isinstance(x, float)}
+        assert scores and {name: results["tasks"][task][name] for name in scores} == pytest.approx(scores, 1e-3)
+    return largest, results

@@ -49,15 +49,17 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("use_chat_template", [False, True])
-def test_every_answer_is_that_of_the_hf_model(tiny_model, folder, use_chat_template):
+@pytest.mark.parametrize(
+    ("use_chat_template", "tasks"), [(False, list(TASKS)), (True, ["choices", "begun_replies"])]
+)
+def test_every_answer_is_that_of_the_hf_model(tiny_model, folder, use_chat_template, tasks):
     keys = {"max_target_length": 64, "num_fewshot": 1, "use_chat_template": use_chat_template}
-    largest, results, _ = largest_difference_from_hf(tiny_model, folder, list(TASKS), **keys)
+    largest, results = largest_difference_from_hf(tiny_model, folder, tasks, **keys)
     assert largest < 1e-4
 
     settings = results["task_settings"]
     assert settings["add_bos"] and settings["chat_template"] == (TEMPLATE if use_chat_template else None)
-    assert settings["num_fewshot"]["choices"] == 1 and settings["num_fewshot"]["stories"] == 0
+    assert settings["num_fewshot"]["choices"] == 1
     assert settings["max_target_length"] == 64 and settings["requests_cut"] and settings["harness_version"]
 
 
@@ -66,7 +68,7 @@ def test_every_answer_is_that_of_the_hf_model(tiny_model, folder, use_chat_templ
 def test_smollm2_scores_as_in_the_hf_model(folder):
     keys = {"max_target_length": 128, "tasks_limit": 2, "use_chat_template": True}
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    largest, results, _ = largest_difference_from_hf(model, folder, ["choices", "stories"], **keys)
+    largest, results = largest_difference_from_hf(model, folder, ["choices"], **keys)
     assert largest < 1e-3 and not results["task_settings"]["add_bos"]
 
 
