@@ -62,7 +62,12 @@ def problems(c: Config) -> Iterator[str]:
             f"dataset_name={c.dataset_name} would be a TFDS dataset under dataset_path. Name one on the "
             "Hugging Face hub as in dataset_path=hf:openai/gsm8k:main."
         )
-    for name in ("reasoning_start_token", "reasoning_end_token", "solution_start_token", "solution_end_token"):
+    for name in (
+        "reasoning_start_token",
+        "reasoning_end_token",
+        "solution_start_token",
+        "solution_end_token",
+    ):
         if not c[name]:
             yield f"{name} must not be empty."
     if "" in c.stop_strings:

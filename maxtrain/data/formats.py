@@ -297,6 +297,9 @@ def _as_row(encoded: Any, format: Format) -> Row:
         given = np.asarray(encoded[name])
         if given.shape != tuple(field.shape):
             raise ValueError(f"{origin} gave {name} the shape {given.shape}, but its field has {field.shape}")
+        if field.dtype == "object":  # for a rollout to read, on the host
+            row[name] = given
+            continue
         if not np.can_cast(given.dtype, np.float64, "same_kind"):
             raise ValueError(f"{origin} gave {name} values that are not numbers: {encoded[name]!r:.60}")
         with np.errstate(invalid="ignore", over="ignore"):

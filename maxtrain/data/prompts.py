@@ -115,7 +115,9 @@ class PromptFormat(TemplateFormat):
         return self._chat(found._replace(messages=[*earlier, last | {"content": content}]))
 
     def _chat(self, found: Conversation) -> tuple[str, list[int]]:
-        text = self.template.render(found.messages, found.tools, found.variables, add_generation_prompt=True).text
+        text = self.template.render(
+            found.messages, found.tools, found.variables, add_generation_prompt=True
+        ).text
         return text, self.tokenizer.encode_rendered(text).ids
 
     def _plain(self, text: str) -> tuple[str, list[int]]:

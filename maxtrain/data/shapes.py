@@ -18,7 +18,7 @@ from maxtrain.data.messages import (
 )
 from maxtrain.data.readers.shards import ArrowRecord
 
-__all__ = ["Completion", "Conversation", "read_conversation", "read_pair", "read_prompt"]
+__all__ = ["Completion", "Conversation", "find_prompt", "read_conversation", "read_pair", "read_prompt"]
 
 Columns = dict[str, Any]
 Turns = str | list[Message]  # Text that no template touches, or messages.
@@ -97,6 +97,13 @@ def read_prompt(record: Mapping[str, Any], columns: Sequence[str] = ()) -> Conve
     if not prompt:
         raise ValueError(f"{names[0]} holds nothing for the assistant to answer")
     return _conversation(found, prompt, [])
+
+
+def find_prompt(record: Mapping[str, Any], columns: Sequence[str] = ()) -> tuple[Columns, bool]:
+    """For a record that `read_prompt` takes: all its columns, and whether its prompt is given as messages."""
+    found = _cleaned(record)
+    name = (_named(found, columns[:1]) or _prompt_columns(found, (*_WHOLE_CONVERSATIONS, *_PROMPTS)))[0]
+    return found, name in _WHOLE_CONVERSATIONS or isinstance(read_text_or_messages(found[name], name), list)
 
 
 def _cleaned(record: Mapping[str, Any]) -> Columns:

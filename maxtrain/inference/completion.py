@@ -6,7 +6,6 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from absl import logging
 from jax.sharding import Mesh
 
@@ -15,7 +14,6 @@ from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import mesh_for
 from maxtrain.config.schema import all_keys
-from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.inference.building import allowed_ids, describe_engine, engine_for, load_from, serving_model_for
 from maxtrain.inference.prompts import PromptSettings, encode_prompt, read_prompts
 from maxtrain.inference.replies import Transcript

@@ -87,7 +87,9 @@ class Grpo(SequenceObjective):
         if self.settings.loss_algo == "grpo":
             return jnp.exp(log_probs - old)
         mean_log_ratios = jnp.sum(current - old, axis=-1, keepdims=True) / lengths
-        return jnp.exp(mean_log_ratios + (log_probs - current))  # the completion's value, the token's gradient
+        return jnp.exp(
+            mean_log_ratios + (log_probs - current)
+        )  # the completion's value, the token's gradient
 
     def _clip(self, ratios: Array) -> Array:
         low = self.settings.grpo_epsilon

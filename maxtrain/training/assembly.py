@@ -71,7 +71,9 @@ def build_step(config: Config, mesh: Mesh, own: OwnCode | None = None) -> TrainS
     )
 
 
-def batch_layout(config: Config, mesh: Mesh, fields: Mapping[str, Field], rollout: Rollout | None = None) -> BatchLayout:
+def batch_layout(
+    config: Config, mesh: Mesh, fields: Mapping[str, Field], rollout: Rollout | None = None
+) -> BatchLayout:
     """A rollout says how many rows a step has. The batch keys then only cut those into microbatches."""
     rows = global_batch(mesh, config.per_device_batch_size)
     microbatches = config.gradient_accumulation_steps

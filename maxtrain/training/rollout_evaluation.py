@@ -71,7 +71,9 @@ class RolloutEvaluator(Evaluator):
     def _examples(self, tokenizer: Tokenizer | None) -> Iterator[Rows]:
         size = self._rollout.examples
         format = self._objective.format
-        batches = evaluation_batches(self._config, tokenizer, batch_size=size, rows=range(size), format=format)
+        batches = evaluation_batches(
+            self._config, tokenizer, batch_size=size, rows=range(size), format=format
+        )
         for batch in itertools.islice(batches, self._rounds):
             if examples := real_examples({name: batch[name] for name in format.fields}):
                 yield examples

@@ -30,6 +30,7 @@ from maxtrain.training.callbacks.divergence import AbortOnDivergence
 from maxtrain.training.callbacks.evaluation import PeriodicEvaluation
 from maxtrain.training.callbacks.metrics import MetricsSettings, MetricsWriter
 from maxtrain.training.callbacks.profiler import Profiler
+from maxtrain.training.callbacks.rounds import RoundLog
 from maxtrain.training.callbacks.saving import Checkpointing, SavingSettings
 from maxtrain.training.callbacks.signals import StopOnSignal
 from maxtrain.training.evaluation import Evaluator
@@ -39,13 +40,12 @@ from maxtrain.training.prefetch import Prefetcher, Ready
 from maxtrain.training.programs import Programs
 from maxtrain.training.rollout_evaluation import evaluator_for
 from maxtrain.training.rollouts import RolloutFeed
-from maxtrain.training.callbacks.rounds import RoundLog
-from maxtrain.training.summary import rollout_needs
 from maxtrain.training.rows import RowMaker
 from maxtrain.training.run_length import check_past_warmup, fitted_to_data
 from maxtrain.training.schedule import Schedule
 from maxtrain.training.starting_point import StartingPoint
 from maxtrain.training.step import Metrics, TrainStep
+from maxtrain.training.summary import rollout_needs
 
 Closable = TypeVar("Closable", bound=Any)
 _SAMPLE_TOKENS = 100

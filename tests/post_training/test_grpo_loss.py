@@ -75,7 +75,9 @@ def test_the_loss_and_gradient_equal_a_plain_loops(beta, mode, algo, iterations,
         for (prompt, completion), old in zip(pairs, sampled, strict=True)
     ]
     rows = step.batch.padding()
-    for name, values in step.objective.rollout.rows_of(requests, group_advantages(np.array(REWARDS)).ravel()).items():
+    for name, values in step.objective.rollout.rows_of(
+        requests, group_advantages(np.array(REWARDS)).ravel()
+    ).items():
         rows[name][: len(values)] = values
     companions = {"reference": starting} if beta else {}
     assert step.companions.shapes.keys() == companions.keys()

@@ -8,7 +8,9 @@ from maxtrain.data.prompts import PromptFormat
 from maxtrain.data.tokenizers import load_tokenizer
 from tests.post_training.grpo_support import rl
 
-TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '>' if add_generation_prompt }}"
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '>' if add_generation_prompt }}"
+)
 BUILT_IN_REWARDS = {"reward_functions_path": "", "reward_functions": ""}
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -38,7 +40,10 @@ def test_a_question_asks_for_what_the_built_in_rewards_check():
 
 
 def test_a_data_template_wraps_the_question_and_keeps_other_braces(tmp_path):
-    parts = {"SYSTEM_PROMPT": "Use {solution_start_token}\\boxed{}.", "TEMPLATE": "{system_prompt} {{{question}}}"}
+    parts = {
+        "SYSTEM_PROMPT": "Use {solution_start_token}\\boxed{}.",
+        "TEMPLATE": "{system_prompt} {{{question}}}",
+    }
     file = tmp_path / "template.json"
     file.write_text(json.dumps(parts), encoding="utf-8-sig")
     prompt = read({"question": "{system_prompt}"}, data_template_path=file)

@@ -77,7 +77,12 @@ def test_every_spelling_of_a_number_has_its_value_and_no_text_raises():
     draw = random.Random(0)
     for _ in range(300):
         cents = draw.randrange(-(10**9), 10**9)
-        for spelling in (f"{cents / 100:,.2f}", f" {cents / 100:.3f}.", f"{cents}/100", f"\\frac{{{cents}}}{{100}}"):
+        for spelling in (
+            f"{cents / 100:,.2f}",
+            f" {cents / 100:.3f}.",
+            f"{cents}/100",
+            f"\\frac{{{cents}}}{{100}}",
+        ):
             assert value_of(spelling) == Fraction(cents, 100), spelling
         noise = "".join(draw.choices("0019,./- =$\\{}x٣", k=draw.randrange(9)))
         assert is_same_answer(noise, noise)
