@@ -14,6 +14,7 @@ from maxtrain.inference.engine import Engine
 from maxtrain.inference.model import ServingModel
 from maxtrain.inference.sampling import Sampler
 from maxtrain.inference.scheduler import Request, serve
+from maxtrain.inference.stop_strings import StopStrings
 from maxtrain.runtime.memory import MemoryBudget
 from maxtrain.runtime.mesh import filled_batch
 from maxtrain.tasks.progress import progress_bar
@@ -63,16 +64,9 @@ class Generator:
         return [texts[index] for index in range(len(prompts))]
 
     def _request(self, prompt: Prompt) -> Request:
-        tokenizer = self._tokenizer
-        # Decoding leaves special tokens out, so a stop that spells one is looked for by its id.
-        spellings = [tokenizer.encode(stop) for stop in prompt.until]
-        special_ids = {ids[0] for ids in spellings if len(ids) == 1 and not tokenizer.decode(2 * ids)}
-
-        def has_stop_string(tokens: list[int]) -> bool:
-            text = tokenizer.decode(tokens)
-            return tokens[-1] in special_ids or any(stop in text for stop in prompt.until)
-
-        return Request(list(prompt.ids), prompt.limit, has_stop_string=has_stop_string)
+        return Request(
+            list(prompt.ids), prompt.limit, has_stop_string=StopStrings(self._tokenizer, prompt.until)
+        )
 
     def _text(self, reply: Request) -> str:
         """Decoded without the prompt, as the harness's own models do."""

@@ -111,5 +111,7 @@ def largest_difference_from_hf(model, folder, tasks, **keys):
             largest = max(largest, abs(answer.log_prob - their_answer[0]))
     for task in tasks:
         scores = {name: x for name, x in expected["results"][task].items() if isinstance(x, float)}
-        assert scores and {name: results["tasks"][task][name] for name in scores} == pytest.approx(scores, 1e-3)
+        assert scores and {name: results["tasks"][task][name] for name in scores} == pytest.approx(
+            scores, 1e-3
+        )
     return largest, results

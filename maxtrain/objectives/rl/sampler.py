@@ -12,6 +12,7 @@ from maxtrain.inference.building import allowed_ids, engine_for, serving_model_f
 from maxtrain.inference.engine import Engine
 from maxtrain.inference.replies import new_text
 from maxtrain.inference.scheduler import Request, serve
+from maxtrain.inference.stop_strings import StopStrings
 from maxtrain.runtime.mesh import filled_batch
 
 _TRAINING = 0
@@ -37,9 +38,8 @@ class CompletionSampler:
         self._temperature: float = config.decode_sampling_temperature
         self._limit = completion_limit(config)
         self._stop_strings: Sequence[str] = config.stop_strings
-        self._stop_ids = set(tokenizer.stop_ids) | self._special_ids(self._stop_strings)
-        # A token has at least a byte. One more gives a first word its leading space.
-        self._tail_tokens = 1 + max((len(stop.encode()) for stop in self._stop_strings), default=0)
+        self._has_stop_string = StopStrings(tokenizer, self._stop_strings)
+        self._stop_ids = set(tokenizer.stop_ids) | self._has_stop_string.special_ids
 
     def load(self, weights: Weights) -> None:
         self.engine.load(weights)
@@ -60,12 +60,3 @@ class CompletionSampler:
         text = new_text(self._tokenizer, request.prompt, tokens)
         ends = [text.index(stop) + len(stop) for stop in self._stop_strings if stop in text]
         return text[: min(ends, default=len(text))]
-
-    def _has_stop_string(self, tokens: list[int]) -> bool:
-        tail = self._tokenizer.decode(tokens[-self._tail_tokens :])
-        return any(stop in tail for stop in self._stop_strings)
-
-    def _special_ids(self, strings: Sequence[str]) -> set[int]:
-        """The ids of those strings that are special tokens, which decoded text leaves out."""
-        encoded = [self._tokenizer.encode(string) for string in strings]
-        return {ids[0] for ids in encoded if len(ids) == 1 and not self._tokenizer.decode(ids)}
