@@ -1,10 +1,11 @@
-"""Fingerprints of each family's tiny training step. `make fingerprints` rewrites expected.json.
+"""Fingerprints of each family's tiny training step. `make fingerprints` rewrites the two JSON files.
 
 They change whenever the step's operations do, so a slowdown shows as a diff on any machine. The step is
 traced for one kind of CPU and one JAX, and compiled for AVX2, whatever this machine has.
 """
 
 import collections
+import hashlib
 import json
 import os
 import re
@@ -15,6 +16,8 @@ from tests.support import FAMILIES, tiny, train_step
 
 JAX_VERSION = "0.10.2"
 EXPECTED = Path(__file__).with_name("expected.json")
+# For each case, a digest of the program that was compiled, together with what the compiler made of it.
+DIGESTS = Path(__file__).with_name("digests.json")
 CASES = [f"{family} {precision}" for family in FAMILIES for precision in ("bf16", "fp8")]
 _OPTIONS = {
     "xla_cpu_max_isa": "AVX2",
@@ -35,8 +38,7 @@ def operations(lowered):
     return dict(sorted(collections.Counter(re.findall(r"stablehlo\.(\w+)", lowered.as_text())).items()))
 
 
-def fingerprint(case):
-    lowered = lower(case)
+def fingerprint(lowered):
     compiled = lowered.compile(_OPTIONS)
     return {
         "flops": round(compiled.cost_analysis()["flops"]),
@@ -45,10 +47,21 @@ def fingerprint(case):
     }
 
 
+def digest(lowered, figures):
+    everything = [JAX_VERSION, _OPTIONS, lowered.as_text(), figures]
+    return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:16]
+
+
 if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
     if jax.__version__ != JAX_VERSION:
         raise SystemExit(f"Fingerprints are for jax {JAX_VERSION}, which Python 3.11 installs.")
-    EXPECTED.write_text(json.dumps({case: fingerprint(case) for case in CASES}, indent=1) + "\n")
+    expected, digests = {}, {}
+    for case in CASES:
+        lowered = lower(case)
+        expected[case] = fingerprint(lowered)
+        digests[case] = digest(lowered, expected[case])
+    EXPECTED.write_text(json.dumps(expected, indent=1) + "\n")
+    DIGESTS.write_text(json.dumps(digests, indent=1) + "\n")

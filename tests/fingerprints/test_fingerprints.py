@@ -5,7 +5,16 @@ import jax
 import pytest
 
 from maxtrain.kernels.attention.blockwise import _Tiling
-from tests.fingerprints.refresh import CASES, EXPECTED, JAX_VERSION, fingerprint, lower, operations
+from tests.fingerprints.refresh import (
+    CASES,
+    DIGESTS,
+    EXPECTED,
+    JAX_VERSION,
+    digest,
+    fingerprint,
+    lower,
+    operations,
+)
 
 pytestmark = pytest.mark.skipif(
     (jax.__version__, platform.machine(), jax.default_backend()) != (JAX_VERSION, "x86_64", "cpu"),
@@ -20,7 +29,11 @@ def expected(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_training_step_is_unchanged(case):
-    assert fingerprint(case) == expected(case), "If this family was meant to change, run `make fingerprints`."
+    """The very program that gave these figures need not be compiled again. One case checks the compiler."""
+    lowered = lower(case)
+    is_recorded = digest(lowered, expected(case)) == json.loads(DIGESTS.read_text()).get(case)
+    if not is_recorded or case == CASES[0]:
+        assert fingerprint(lowered) == expected(case), "If it was meant to change, run `make fingerprints`."
 
 
 def test_a_needless_reshape_of_the_attention_scores_is_caught(monkeypatch):
