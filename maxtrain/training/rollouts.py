@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from maxtrain.api import Callback, Config, Objective, Round, TrainState
+from maxtrain.api import Config, Objective, Round, TrainState
 from maxtrain.data.loader import TrainingData
 from maxtrain.data.position import OtherData
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import DataError
 from maxtrain.runtime import process
 from maxtrain.training.batches import BatchLayout
+from maxtrain.training.callbacks.chain import Essential
 from maxtrain.training.feeds import Position, Rows
 
 FIGURES = "rl/"  # what a round's figures begin with in a row of metrics
@@ -38,7 +39,7 @@ def local_share(rows: Rows, layout: BatchLayout, first: int = 0) -> Rows:
     return share
 
 
-class RolloutFeed(Callback):
+class RolloutFeed(Essential):
     """A `RunFeed`. It is a callback too, which is how it gets the weights and adds to each step's row."""
 
     read_ahead = False
