@@ -48,7 +48,9 @@ Weights: TypeAlias = "dict[str, Array]"
 Batch: TypeAlias = "dict[str, Array]"
 # A tree of arrays that the microbatches of a step add up.
 Sums: TypeAlias = dict[str, Any]
-Role: TypeAlias = Literal["matrix", "router", "embedding", "head", "vector", "buffer", "other"]
+Role: TypeAlias = Literal[
+    "matrix", "router", "embedding", "head", "vector", "adapter", "packed", "buffer", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,7 @@ class Format(abc.ABC):
     columns: tuple[str, ...] | None = None  # those that `encode` reads; None is all
     token_shape: tuple[int, ...] = (1,)  # the tokens of one row, for FLOPs and tokens a second
     packed: bool = False  # whether a row may hold several documents
+    id_limit: int | None = None  # ids in the data must be below this, as well as below `vocab_size`
     needs_tokenizer: bool = False  # if so, `encode` finds the run's in `tokenizer`
     tokenizer: Tokenizer
 
@@ -287,7 +290,7 @@ class TrainState(NamedTuple):
     """Everything that a step reads and writes, as flat named arrays."""
 
     trained: Weights
-    frozen: Weights  # left out by `trainable_parameters_mask`
+    frozen: Weights  # an adapter's base, and what `trainable_parameters_mask` leaves out
     buffers: Weights
     optimizer: dict[str, Array]
 

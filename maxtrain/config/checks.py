@@ -1,5 +1,6 @@
 """Refuses combinations of keys that cannot run."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from ml_collections import FrozenConfigDict
 
 from maxtrain.config import maxtext, rl
+from maxtrain.config.schema import all_keys
 from maxtrain.errors import ConfigError
 from maxtrain.models.registry import model_spec
 from maxtrain.runtime.mesh_shape import MeshSettings
@@ -15,7 +17,7 @@ _ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text
 
 
 def check(config: FrozenConfigDict) -> None:
-    rules = _heads, _layers, _experts, _run, _inference, rl.problems, _not_built
+    rules = _heads, _layers, _experts, _run, _distillation, _inference, rl.problems, _not_built
     _refuse(*(problem for rule in rules for problem in rule(config)))
     model_spec(config)
     MeshSettings.of(config).check()
@@ -94,12 +96,23 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
     for name, fewest in ("train_data_columns", 1), ("eval_data_columns", 0):
         if len(c[name]) < fewest or (is_text and len(c[name]) > 1):
             yield f"{name}={list(c[name])} must name one column."
-    for name in ("adamw_mask", "trainable_parameters_mask"):
-        for pattern in c[name]:
+    for name in ("adamw_mask", "trainable_parameters_mask", "lora.lora_module_path"):
+        for pattern in [c[name]] if isinstance(c[name], str) else c[name]:
             try:
                 re.compile(pattern)
             except re.error as error:
                 yield f"{name}: {pattern!r} is not a regular expression ({error})."
+
+
+def _distillation(c: FrozenConfigDict) -> Iterator[str]:
+    has_length = c.learning_rate_schedule_steps > 0 or c.steps != all_keys()["steps"].default
+    for name in ("distill_alpha", "distill_temperature"):
+        if c.objective != "distillation" or c[f"{name}_schedule"] == "constant":
+            continue
+        if c[f"{name}_end"] == -1:
+            yield f"{_show(c, f'{name}_schedule')} needs {name}_end."
+        if not has_length:
+            yield f"{_show(c, f'{name}_schedule')} needs the run's length. Set steps."
 
 
 def _inference(c: FrozenConfigDict) -> Iterator[str]:
@@ -120,5 +133,5 @@ def _inference(c: FrozenConfigDict) -> Iterator[str]:
 def _not_built(c: FrozenConfigDict) -> Iterator[str]:
     for name, neutral in maxtext.NEUTRAL_ONLY.items():
         if c[name] not in (neutral, -1):
-            advice = maxtext.ADVICE.get(name, f"The only value is {str(neutral).lower()}.")
+            advice = maxtext.ADVICE.get(name, f"The only value is {json.dumps(neutral)}.")
             yield f"{_show(c, name)} is not supported. {advice}"

@@ -144,7 +144,8 @@ def _checked(name: str, result: Any, completions: Sequence[Completion]) -> list[
     for value, completion in zip(values, completions, strict=True):
         if value is not None and not _is_finite_number(value):
             raise DataError(
-                f"The reward {name} gave {value!r:.60}, which is no finite number, for {_describe(completion)}."
+                f"The reward {name} gave {value!r:.60}, which is no finite number, "
+                f"for {_describe(completion)}."
             )
     return [None if value is None else float(value) for value in values]
 
