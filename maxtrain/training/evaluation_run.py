@@ -17,7 +17,7 @@ from maxtrain.training.companions import Companions
 from maxtrain.training.masks import Masks
 from maxtrain.training.resuming import stored_config
 from maxtrain.training.rollout_evaluation import evaluator_for
-from maxtrain.training.summary import activation_bytes, rollout_needs, weight_needs
+from maxtrain.training.summary import activation_bytes, announce_survey, rollout_needs, weight_needs
 
 
 def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
@@ -46,8 +46,9 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     agreement.check_weights(config)
     agreement.check_evaluation_data(config, objective.format)
     agreement.check_tokenizer(tokenizer)
+    counts = announce_survey(config, objective.format, tokenizer, evaluation=True)
     evaluator.check_data(tokenizer)
-    return evaluator(source.read(blueprint), companions.load(), tokenizer)
+    return evaluator(source.read(blueprint), companions.load(), tokenizer) | counts
 
 
 def _companions(config: Config, objective: Objective, blueprint: Blueprint) -> Companions:
