@@ -5,6 +5,7 @@ from typing import Any
 
 from maxtrain.api import Config
 from maxtrain.config.schema import all_keys, default_values
+from maxtrain.data.prompts import TAG_KEYS
 
 Values = dict[str, Any]
 _TINY_PROMPT_TOKENS = 256
@@ -21,6 +22,8 @@ def implied_values(merged: Values, asked: Values) -> Values:
         "decode_sampling_strategy": "composite",
     }
     implied = {key: value for key, value in implied.items() if key not in asked}
+    if [stop.lower() for stop in merged["stop_strings"]] in (["null"], ["none"]):  # MaxText's way to set none
+        implied["stop_strings"] = []
     if merged["num_test_batches"] == 0:
         implied["eval_interval"] = -1
     return implied
@@ -62,12 +65,7 @@ def problems(c: Config) -> Iterator[str]:
             f"dataset_name={c.dataset_name} would be a TFDS dataset under dataset_path. Name one on the "
             "Hugging Face hub as in dataset_path=hf:openai/gsm8k:main."
         )
-    for name in (
-        "reasoning_start_token",
-        "reasoning_end_token",
-        "solution_start_token",
-        "solution_end_token",
-    ):
+    for name in TAG_KEYS:
         if not c[name]:
             yield f"{name} must not be empty."
     if "" in c.stop_strings:
@@ -81,7 +79,7 @@ def switched_off(c: Config) -> list[tuple[object, str, str]]:
     implied_steps = c.num_batches * c.rl.num_iterations * c.num_epoch
     return [
         (not is_grpo, "without objective=grpo", " ".join(own_keys)),
-        (is_grpo, "in GRPO", "packing max_segments_per_seq add_eos z_loss_multiplier"),
+        (is_grpo, "in GRPO", "packing max_segments_per_seq add_eos z_loss_multiplier use_sft"),
         (c.steps != implied_steps, "beside steps", "num_batches"),
         (c.eval_steps > 0 and c.num_test_batches != 0, "beside eval_steps", "num_test_batches"),
         (c.reward_functions_path, "unless your own rewards read them", _BUILT_IN_REWARDS),

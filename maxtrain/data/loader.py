@@ -16,6 +16,8 @@ from maxtrain.data.formats import RandomRows, RecordText, TextFormat, reads_mask
 from maxtrain.data.order import OrderSettings, shuffled_once
 from maxtrain.data.packing import LOSS_WEIGHTS
 from maxtrain.data.position import Position, merge_positions
+from maxtrain.data.prompt_survey import PromptSurvey, survey_prompts
+from maxtrain.data.prompts import PromptFormat
 from maxtrain.data.selection import DatasetSettings, Selection
 from maxtrain.data.sources import Source
 from maxtrain.data.survey import Survey, take_survey
@@ -87,14 +89,16 @@ def open_sources(
 
 def survey_data(
     config: Config, format: Format, tokenizer: Tokenizer | None, evaluation: bool = False
-) -> Survey | None:
-    """An example of the conversations or pairs, and how many do not fit. None for other data."""
+) -> Survey | PromptSurvey | None:
+    """An example of the conversations or pairs, and how many records do not fit. None for other data."""
     is_synthetic = Selection(DatasetSettings.of(config), evaluation).kind == "synthetic"
-    if not isinstance(format, ReplyFormat) or tokenizer is None or is_synthetic:
+    if not isinstance(format, ReplyFormat | PromptFormat) or tokenizer is None or is_synthetic:
         return None
     sources = open_sources(config, evaluation, format=format)
     if evaluation:
         format = format.for_evaluation()
+    if isinstance(format, PromptFormat):
+        return survey_prompts(sources, format.with_tokenizer(tokenizer))
     return take_survey(sources, format.with_tokenizer(tokenizer))
 
 

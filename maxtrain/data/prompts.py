@@ -1,11 +1,13 @@
 """Prompts for a model to complete in reinforcement learning, each with the columns that its rewards read."""
 
+import copy
 import json
 import random
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -59,7 +61,6 @@ class PromptFormat(TemplateFormat):
     """
 
     name = "prompts"
-    unit = "prompts"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -75,6 +76,12 @@ class PromptFormat(TemplateFormat):
     def encode(self, record: Mapping[str, Any]) -> Any:
         prompt = self.read(record)
         return {"prompt": prompt} if len(prompt.ids) <= self.longest else None
+
+    def without_limit(self) -> Self:
+        """A copy that keeps prompts of any length."""
+        other = copy.copy(self)
+        other.longest = sys.maxsize
+        return other
 
     def read(self, record: Mapping[str, Any]) -> Prompt:
         """The record's prompt, however long it is. Raises `ValueError`."""
@@ -95,7 +102,7 @@ class PromptFormat(TemplateFormat):
             raise ValueError("the prompt is empty")
         in_vocabulary(np.array(ids), self._vocab_size)
         if self._has_built_in_rewards:
-            columns["answer"] = _answer_in(columns)
+            columns["answer"] = _answer_in(columns, self.named_columns[1:] or _ANSWER_COLUMNS)
         return Prompt(ids, text, messages, columns)
 
     def built_in_records(self, held_out: bool) -> Sequence[Mapping[str, Any]]:
@@ -126,12 +133,12 @@ class PromptFormat(TemplateFormat):
         return text, with_special_tokens(self.tokenizer, ids, self._add_bos, add_eos=False)
 
 
-def _answer_in(columns: Mapping[str, Any]) -> Any:
-    for name in _ANSWER_COLUMNS:
+def _answer_in(columns: Mapping[str, Any], names: Sequence[str]) -> Any:
+    for name in names:
         if columns.get(name) not in (None, "", []):
             return columns[name]
     raise ValueError(
-        "the built-in reward needs the right answer, in a column named answer, solution or expected_answer. "
+        f"the built-in reward needs the right answer, in a column named {' or '.join(names)}. "
         "Add it, or name your own rewards with reward_functions_path and reward_functions"
     )
 

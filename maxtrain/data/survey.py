@@ -63,10 +63,8 @@ def take_survey(sources: Sequence[Source], format: ReplyFormat) -> Survey:
     """`format` has its tokenizer. Raises `DataError` at a malformed record, or if a source has no target."""
     survey = Survey(format.unit, format.token_shape[-1])
     for source in sources:
-        records = _all_records(source, share=1 / len(sources))
-        if records is None:
-            survey.is_whole = False
-            records = _sample(source, share=1 / len(sources))
+        records, is_whole = records_to_check(source, share=1 / len(sources))
+        survey.is_whole &= is_whole
 
         kept = 0
         for shard, record in records:
@@ -109,6 +107,12 @@ def mark(tokenizer: Tokenizer, sequence: Fitted) -> str:
     if len(edges) > _SHOWN_STRETCHES + 1:
         parts.append(" ...")
     return "".join(parts).translate(_ESCAPES)
+
+
+def records_to_check(source: Source, share: float) -> tuple[list[tuple[Shard, Record]], bool]:
+    """All of a small source's records or a sample of a large one's, and whether they are all."""
+    records = _all_records(source, share)
+    return (_sample(source, share), False) if records is None else (records, True)
 
 
 def _all_records(source: Source, share: float) -> list[tuple[Shard, Record]] | None:

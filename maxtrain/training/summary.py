@@ -37,7 +37,7 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
 def announce_survey(
     config: Config, format: Format, tokenizer: Tokenizer | None, evaluation: bool = False
 ) -> dict[str, Any]:
-    """Prints what the run makes of its conversations or pairs, if it has any. Returns the counts."""
+    """Prints what the run makes of its conversations, pairs or prompts, if it has any. Returns the counts."""
     survey = survey_data(config, format, tokenizer, evaluation)
     if survey is None:
         return {}

@@ -11,6 +11,8 @@ import pytest
 from maxtrain import pyconfig
 from maxtrain.api import Callback
 from maxtrain.config.building import mesh_for
+from maxtrain.data.loader import survey_data
+from maxtrain.data.prompts import PromptFormat
 from maxtrain.data.tokenizers import load_tokenizer
 from maxtrain.errors import ConfigError, DataError
 from maxtrain.evaluate import evaluate
@@ -60,6 +62,7 @@ def whole(keys):
         results = train(rl(**keys, run_name="whole"), callbacks=[counter])
     finally:
         jax.monitoring.unregister_event_duration_listener(counter)
+    assert (results["records_checked"], results["records_too_long"]) == (8, 1)
     return results["run_folder"], counter.by_step
 
 
@@ -161,6 +164,14 @@ def test_a_completion_ends_with_its_stop_string_and_shares_its_prompts_prefill()
         is_stop = [48 <= token < 123 for token in one.tokens]
         assert not any(is_stop[:-1]) and is_stop[-1] == (one.finish_reason == "stop_string")
         assert not is_stop[-1] or sampler.text_of(one).endswith(chr(one.tokens[-1]))
+
+
+def test_prompts_that_are_too_long_are_named(keys):
+    tokenizer = load_tokenizer("", "bytes")
+    survey = survey_data(rl(**keys), PromptFormat(rl()), tokenizer)
+    assert "prompts.jsonl, line 5 (31 tokens)" in survey.describe()
+    with pytest.raises(DataError, match="longer than max_prefill_predict_length=1: they have from 2 to 31"):
+        train(rl(**keys, max_prefill_predict_length=1))
 
 
 def test_the_keys_that_size_a_run():
