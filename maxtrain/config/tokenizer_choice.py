@@ -1,19 +1,23 @@
 """Which tokenizer each command uses. Named weights have already set `tokenizer_path` to their own."""
 
 import contextlib
+import copy
 
 from absl import logging
 
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
-from maxtrain.checkpoints.sources import Saved, WeightSettings, weight_source
-from maxtrain.config import values
+from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
+from maxtrain.config import chat, values
 from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.model_tokens import with_models_tokens
+from maxtrain.config.schema import default_values
+from maxtrain.data.conversations import language_format
 from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer
+from maxtrain.data.tokenizers.chat_choice import ChatSettings, choose_for_decoding, is_choice_of
 from maxtrain.data.tokenizers.encoding import EncodingSettings
-from maxtrain.errors import CheckpointError, DataError
+from maxtrain.errors import CheckpointError, ConfigError, DataError
 from maxtrain.runtime import process
 
 _PROBE = "Two tokenizers that agree on this line, digits (3.14159) and Ünïcödé 字 included, are one.\n"
@@ -60,7 +64,20 @@ def for_resuming(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
             f"{asked} is not the tokenizer of {checkpoint.path}. "
             "Leave it out to resume, or use another run_name."
         )
+    _check_same_template(config, checkpoint, stored)
     return stored
+
+
+def _check_same_template(config: Config, checkpoint: Checkpoint, stored: Tokenizer) -> None:
+    """The name that a run was given means the template that it stored, whatever is found there today."""
+    given = values.flattened(config)
+    changed = [key for key in chat.TEMPLATE_KEYS if given[key] and given[key] != checkpoint.config.get(key)]
+    unchanged = {key: default_values()[key] for key in chat.TEMPLATE_KEYS if key not in changed}
+    if changed and not is_choice_of(ChatSettings.of(values.replaced(config, unchanged)), stored):
+        raise CheckpointError(
+            f"{' and '.join(changed)} would change the chat template of {checkpoint.path}. "
+            "Leave that out to resume, or use another run_name."
+        )
 
 
 def for_evaluation(config: Config, format: Format) -> Tokenizer | None:
@@ -70,10 +87,14 @@ def for_evaluation(config: Config, format: Format) -> Tokenizer | None:
     return with_models_tokens(config, tokenizer) if tokenizer else None
 
 
-def for_decoding(config: Config) -> Tokenizer:
+def for_decoding(config: Config, has_conversations: bool = False) -> Tokenizer:
     """Fresh weights get the one that training would make."""
     _refuse_to_invent(config, "A prompt is text")
-    return named(config) or prepare_tokenizer(config) or load_tokenizer("", "bytes")
+    tokenizer = named(config) or prepare_tokenizer(config, format=language_format(config))
+    tokenizer = tokenizer or load_tokenizer("", "bytes")
+    if config.use_chat_template or has_conversations:
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
+    return tokenizer
 
 
 def for_tasks(config: Config, of_run: Tokenizer | None) -> Tokenizer:
@@ -81,14 +102,18 @@ def for_tasks(config: Config, of_run: Tokenizer | None) -> Tokenizer:
     tokenizer = of_run or named(config)
     if tokenizer is None and config.dataset_type != "synthetic":
         raise DataError("Tasks are text, and this run has no tokenizer. Set tokenizer_path.")
-    return tokenizer or load_tokenizer("", "bytes")
+    # A copy, since what a run stores must not depend on how it is evaluated.
+    tokenizer = copy.copy(tokenizer) if tokenizer else load_tokenizer("", "bytes")
+    if config.use_chat_template:
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
+    return tokenizer
 
 
 def for_saving(config: Config) -> Tokenizer | None:
     """The one that goes beside the weights. They need not come with one, but one that is named must load."""
     if not TokenizerSettings.of(config).named:
         return None
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     inherited = source.checkpoint.config["tokenizer_path"] if isinstance(source, Saved) else config.hf_model
     is_inherited = config.tokenizer_path == inherited
     try:
@@ -102,7 +127,26 @@ def for_saving(config: Config) -> Tokenizer | None:
         raise DataError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size={config.vocab_size}."
         )
+    if tokenizer and any(config[key] for key in chat.TEMPLATE_KEYS):
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
     return tokenizer
+
+
+def check_shared(student: Config, teacher: Config) -> None:
+    """The teacher reads the student's ids, so they must mean the same to both. Added tokens may differ."""
+    taught = named(teacher) if teacher.tokenizer_path != student.tokenizer_path else None
+    own = named(student) if taught else None
+    if own and taught and own.vocab_size > teacher.vocab_size:
+        raise ConfigError(
+            f"The student's tokenizer has {own.vocab_size} tokens, but the teacher has "
+            f"vocab_size={teacher.vocab_size}. The two models must share one tokenizer."
+        )
+    if own and taught and own.encode(_PROBE) != taught.encode(_PROBE):
+        raise ConfigError(
+            f"The teacher's tokenizer ({teacher.tokenizer_path}) is not the student's "
+            f"({student.tokenizer_path or student.tokenizer_type}). Distillation compares the two models id "
+            "by id, so they must share one."
+        )
 
 
 def size_to_cover(config: Config) -> int:
@@ -117,7 +161,7 @@ def size_to_cover(config: Config) -> int:
 
 def _inherited(config: Config) -> Tokenizer | None:
     """The one that came with the weights. A run on token ids goes on even if it does not load."""
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     try:
         brought = source.checkpoint.tokenizer if isinstance(source, Saved) else config.hf_model
     except CheckpointError:  # They are gone, and the run resumes from its own.
@@ -137,6 +181,6 @@ def _agree(one: Tokenizer, other: Tokenizer) -> bool:
 
 
 def _refuse_to_invent(config: Config, need: str) -> None:
-    source = weight_source(WeightSettings.of(config))
+    source = source_of_keys(WeightSettings.of(config))
     if isinstance(source, Saved) and not TokenizerSettings.of(config).named:
         raise DataError(f"{need}, but {source.name} was trained without a tokenizer. Set tokenizer_path.")

@@ -17,6 +17,8 @@ from maxtrain.data.formats import TextFormat
 from maxtrain.data.packing import LOSS_WEIGHTS
 from maxtrain.errors import ConfigError
 from maxtrain.objectives import NextToken
+from maxtrain.objectives.distillation import Distillation
+from maxtrain.objectives.dpo import Dpo
 from maxtrain.objectives.grpo import Grpo
 from maxtrain.rules import Rules
 from maxtrain.runtime.mesh import filled_batch, global_batch
@@ -28,7 +30,7 @@ from maxtrain.training.optimizer import NamedOptimizer, UpdateRule
 from maxtrain.training.step import StepSettings, TrainStep
 
 _BUNDLED: dict[str, dict[str, Any]] = {
-    "objective": {NextToken.name: NextToken, Grpo.name: Grpo},
+    "objective": {row.name: row for row in (NextToken, Dpo, Grpo, Distillation)},
     "data_format": {TextFormat.name: TextFormat},
     "opt_type": update_rules.BUNDLED,
 }

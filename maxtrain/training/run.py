@@ -24,7 +24,7 @@ from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 from maxtrain.runtime.paths import replace_file
 from maxtrain.runtime.text import override
 from maxtrain.tasks.scoring import scorer_for
-from maxtrain.training import agreement, resuming
+from maxtrain.training import agreement, provenance, resuming
 from maxtrain.training.assembly import OwnCode
 from maxtrain.training.callbacks.chain import CallbackChain
 from maxtrain.training.callbacks.console import Console
@@ -48,12 +48,11 @@ from maxtrain.training.run_length import check_past_warmup, fitted_to_data
 from maxtrain.training.schedule import Schedule
 from maxtrain.training.starting_point import StartingPoint
 from maxtrain.training.step import Metrics, TrainStep
-from maxtrain.training.summary import rollout_needs
+from maxtrain.training.summary import announce_survey, rollout_needs
 from maxtrain.training.task_run import checked_suite
 
 Closable = TypeVar("Closable", bound=Any)
 _SAMPLE_TOKENS = 100
-_FLOPS_OVER_FORWARD = 3  # the backward pass costs twice the forward one
 
 
 @dataclass
@@ -76,6 +75,7 @@ class Run:
 
     def train(self) -> dict[str, Any]:
         with self._cleanup:
+            counts = self._survey()
             evaluator = self._evaluator()
             self._task_scores = self._load_tasks()
             feed = self._closing(self.start.feed(self._open_feed))
@@ -84,9 +84,10 @@ class Run:
             if self.step.optimizer.rule.follows_schedule:
                 self.config = fitted_to_data(self.config, lambda: self._end_of_data(feed))
             self._about["config"] = to_dict(self.config)
+            self._about |= self.start.about_weights()
             changes = self._announce_changes()
             programs, figures = self._compile()
-            companions = self.step.companions.load()
+            companions = self.start.companions(self.step.companions)
             identities = self.step.companions.identify(companions)
             self.start.check_companions(identities)
             if identities:
@@ -108,7 +109,7 @@ class Run:
             steps_done, loss = self.start.step, self.start.checkpoint and self.start.checkpoint.loss
         _raise_failures(callbacks)
         self._report_ending(ending, steps_done, signals.received)
-        return {"steps": steps_done, "loss": loss, **figures}
+        return {"steps": steps_done, "loss": loss, **figures, **counts}
 
     def _closing(self, thing: Closable) -> Closable:
         self._cleanup.callback(thing.close)
@@ -121,6 +122,11 @@ class Run:
         if self.own.feed is not None:  # Its ids are its own, so none is made up for it.
             return tokenizer_choice.for_saving(self.config)
         return tokenizer_choice.for_training(self.config, self.step.objective.format)
+
+    def _survey(self) -> dict[str, Any]:
+        if self.own.feed is not None:
+            return {}
+        return announce_survey(self.config, self.step.objective.format, self._tokenizer)
 
     def _end_of_data(self, feed: RunFeed) -> int | None:
         """A resume with the same keys keeps the length that was fitted before, so that it stays exact."""
@@ -234,6 +240,7 @@ class Run:
             feed=feed,
             flush_metrics=metrics.flush if metrics else None,
             last_saved=self.start.checkpoint.step if self.start.checkpoint else None,
+            left_out=provenance.left_to_the_base(self.start.source, self.step),
         )
 
     def _loop(
@@ -252,7 +259,7 @@ class Run:
 
         token_shape = self.step.objective.format.token_shape
         rows_per_device = self.step.batch.size / self.step.batch.mesh.size
-        flops_per_row = _FLOPS_OVER_FORWARD * self.step.blueprint.spec.flops(token_shape)
+        flops_per_row = self.step.blueprint.training_flops(token_shape)
         to_row = RowMaker(
             run_name=self.folder.name,
             tokens_per_device=rows_per_device * math.prod(token_shape),
@@ -306,6 +313,8 @@ def _sampling_command(config: Config, folder: RunFolder) -> str:
         "decode_sampling_strategy": "topk",
         "decode_sampling_top_k": 20,
     }
+    if config.use_sft or config.objective == "dpo":
+        keys["use_chat_template"] = "true"
     if config.plugins:
         keys["plugins"] = json.dumps(list(config.plugins))
     return " ".join(["python -m maxtrain.decode base.yml", *itertools.starmap(override, keys.items())])

@@ -48,8 +48,9 @@ class GroupRollout(Rollout):
         }
 
     def describe(self) -> str:
+        limit = completion_limit(self._config)
         return (
-            f"{self.examples} x {self._group_size} completions of up to {completion_limit(self._config)} tokens, "
+            f"{self.examples} x {self._group_size} completions of up to {limit} tokens, "
             f"rewarded by {', '.join(self._rewards.names)}"
         )
 

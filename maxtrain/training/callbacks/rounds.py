@@ -27,7 +27,8 @@ class RoundLog(Callback):
     def on_step(self, step: int, metrics: Row) -> None:
         _, figures, samples = self._latest()
         self._write_samples([{"step": step, **sample} for sample in samples])
-        lines = [", ".join(f"{name}: {value:.3f}" for name, value in figures.items())]
+        shown = ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+        lines = [f"round of step {step}: {shown}"]
         if samples and step >= self._next_shown:
             self._next_shown = step + self._log_period
             lines += [f"{part}: {_shortened(samples[0][part])}" for part in ("prompt", "completion")]
