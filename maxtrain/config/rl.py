@@ -24,7 +24,7 @@ def implied_values(merged: Values, asked: Values) -> Values:
     implied = {key: value for key, value in implied.items() if key not in asked}
     if [stop.lower() for stop in merged["stop_strings"]] in (["null"], ["none"]):  # MaxText's way to set none
         implied["stop_strings"] = []
-    if merged["num_test_batches"] == 0:
+    if merged["num_test_batches"] == 0 and not merged["tasks"]:
         implied["eval_interval"] = -1
     return implied
 

@@ -1,6 +1,7 @@
 """Loads the tasks, and has the harness put them to a model."""
 
 import contextlib
+import logging
 import os
 import random
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 from lm_eval import defaults, evaluator
 
 from maxtrain.errors import ConfigError, DataError, MaxtrainError
+from maxtrain.runtime import process
 from maxtrain.settings import Settings
 from maxtrain.tasks.harness_model import HarnessModel
 from maxtrain.tasks.progress import progress_bar
@@ -33,6 +35,8 @@ class Harness:
     def __init__(self, settings: HarnessSettings, manager: Any):
         self._settings = settings
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it calls a server even for local files.
+        if not process.is_leader():
+            logging.getLogger("lm_eval").setLevel(logging.ERROR)
         with _seeded(), self.naming_failures("load"):
             self._loaded = manager.load(list(dict.fromkeys(settings.tasks)))
         for name, task in self._loaded["tasks"].items():
