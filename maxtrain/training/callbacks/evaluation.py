@@ -10,9 +10,10 @@ from maxtrain.training.evaluation import CutShort
 _MAXTEXTS_NAMES = {"loss": "avg_loss", "targets": "total_weights"}
 
 
-class PeriodicEvaluation(Callback):
-    def __init__(self, evaluate: Callable[[Weights], dict[str, Any]], interval: int):
-        self._evaluate = evaluate
+class Periodic(Callback):
+    """Asks for the state after every `interval` steps, and after the last."""
+
+    def __init__(self, interval: int):
         self._interval = interval
 
     def wants_state(self, step: int) -> bool:
@@ -20,6 +21,12 @@ class PeriodicEvaluation(Callback):
 
     def wants_last_state(self) -> bool:
         return True
+
+
+class PeriodicEvaluation(Periodic):
+    def __init__(self, evaluate: Callable[[Weights], dict[str, Any]], interval: int):
+        super().__init__(interval)
+        self._evaluate = evaluate
 
     def measure(self, step: int, state: TrainState) -> dict[str, float]:
         try:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from maxtrain.api import Callback, TrainState, Weights
+from maxtrain.api import TrainState, Weights
 from maxtrain.runtime import process
+from maxtrain.training.callbacks.evaluation import Periodic
 from maxtrain.training.evaluation import CutShort
 from maxtrain.training.rows import Row
 
@@ -14,17 +15,11 @@ _PREFIX = "tasks/"
 Scores = Callable[[Weights, Callable[[], None]], dict[str, float]]  # as `TaskSuite.scores`
 
 
-class PeriodicTasks(Callback):
+class PeriodicTasks(Periodic):
     def __init__(self, scores: Scores, interval: int, is_stopping: Callable[[], bool]):
+        super().__init__(interval)
         self._scores = scores
-        self._interval = interval
         self._is_stopping = is_stopping
-
-    def wants_state(self, step: int) -> bool:
-        return (step + 1) % self._interval == 0
-
-    def wants_last_state(self) -> bool:
-        return True
 
     def measure(self, step: int, state: TrainState) -> dict[str, float]:
         try:
