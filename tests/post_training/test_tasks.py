@@ -84,9 +84,10 @@ class CountCompilations(Callback):
         self.after_step.append(self.count)
 
 
-def test_training_logs_the_scores_of_its_checkpoint_and_compiles_for_them_once(folder, tmp_path, capsys):
+def test_training_logs_the_scores_of_its_adapter_and_compiles_for_them_once(folder, tmp_path, capsys):
     keys = SMALL | {"tasks": ["choices", "stories", "replies"], "tasks_path": folder, "num_fewshot": 1}
     run = {"dataset_type": "synthetic", "base_output_directory": tmp_path, "steps": 5, "eval_interval": 2}
+    run |= {"lora.enable_lora": True, "lora.lora_rank": 2, "lora.lora_alpha": 4}
     counter = CountCompilations()
     generator_state = random.getstate()
     jax.monitoring.register_event_duration_secs_listener(counter)
