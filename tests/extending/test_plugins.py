@@ -1,6 +1,7 @@
 """`register`, `plugins`, `save_model`, and the examples that show them."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -182,9 +183,22 @@ def test_the_data_example_resumes_exactly():
     assert unbroken == resumed < np.log(300)
 
 
+# Runs a file as a script, with `tiny=true` meaning smaller sizes still.
+AS_A_SCRIPT = """
+import runpy, sys
+from maxtrain.config import tiny
+from tests.support import MICRO
+
+sizes = tiny.tiny_sizes() | MICRO | {"dtype": "float32", "remat_policy": "none", "tokenizer_type": "bytes"}
+tiny.tiny_sizes = lambda: dict(sizes)
+runpy.run_path(sys.argv.pop(), run_name="__main__")
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs_with_no_arguments(tmp_path, name):
-    line = [sys.executable, ROOT / f"examples/{name}.py"]
-    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    line = [sys.executable, "-c", AS_A_SCRIPT, ROOT / f"examples/{name}.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "Finished" in done.stdout, done.stderr

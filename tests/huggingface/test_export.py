@@ -10,6 +10,7 @@ from maxtrain.checkpoints.huggingface import export as hf_export
 from maxtrain.errors import CheckpointError, ConfigError, DataError
 from maxtrain.export_hf import export_hf
 from maxtrain.models.registry import model_spec
+from maxtrain.train import train
 from tests.data.tokenizer_files import auto_tokenizer, write_hugging_face, write_json
 from tests.huggingface import cases
 from tests.huggingface.support import configure, folder_of, tensors_of
@@ -158,7 +159,8 @@ def test_an_architecture_that_transformers_lacks_is_refused_with_the_difference(
 @pytest.mark.slow
 def test_a_training_command_is_not_taken_for_its_run(tmp_path):
     run = {"hf_model": folder_of("llama", tmp_path), "base_output_directory": tmp_path, "run_name": "tuned"}
-    command("train", "base.yml", tiny=True, dataset_type="synthetic", steps=2, **run)
+    small = {"max_target_length": 16, "per_device_batch_size": 2, "remat_policy": "none"}
+    train(tiny(dataset_type="synthetic", steps=2, **small, **run))
     refused = command("export_hf", "base.yml", export_dir=tmp_path / "out", check=False, **run)
     assert refused.returncode == 1 and f"load_parameters_path={tmp_path / 'tuned'}" in refused.stderr
 

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.huggingface.support import our_logits
+from maxtrain.evaluate import evaluate
+from tests.huggingface.support import configure, our_logits
 from tests.support import command
 
 pytestmark = [pytest.mark.download, pytest.mark.torch]
@@ -34,9 +35,7 @@ def their_loss(judge, name):
 
 
 def our_loss(texts, **weights):
-    results = texts.with_name("results.json")
-    command("evaluate", "base.yml", dataset_path=texts, results_file=results, **SMALL_RUN, **weights)
-    return json.loads(results.read_text())["loss"]
+    return evaluate(configure(dataset_path=texts, **SMALL_RUN, **weights))["loss"]
 
 
 def test_it_gives_the_logits_of_transformers(judge):

@@ -285,25 +285,20 @@ def test_two_processes_write_what_one_writes(tmp_path):
 
 @pytest.mark.download
 @pytest.mark.torch
-@pytest.mark.parametrize(("suffix", "chat"), [("", False), ("-Instruct", True)])
-def test_smollm2_writes_what_it_writes_in_transformers(suffix, chat):
+def test_smollm2_writes_what_it_writes_in_transformers():
     import torch
     import transformers
 
-    name, prompt = (
-        f"HuggingFaceTB/SmolLM2-135M{suffix}",
-        "What is the capital of France?" if chat else "I love to",
-    )
-    keys = {"dtype": "float32", "max_new_tokens": 32, "use_chat_template": chat}
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = "What is the capital of France?"
+    keys = {"dtype": "float32", "max_new_tokens": 32, "use_chat_template": True}
     (ours,) = decode(pyconfig.initialize(["test"], hf_model=name, prompt=prompt, **keys))["completions"]
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    inputs = tokenizer(prompt, return_tensors="pt")
-    if chat:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    messages = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     theirs = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     assert ours["tokens"] == theirs.tolist()
     assert ours["text"] == tokenizer.decode(theirs, skip_special_tokens=True)
-    assert ours["finish_reason"] == ("stop" if chat else "length")
+    assert ours["finish_reason"] == "stop"

@@ -189,7 +189,8 @@ from tests.scaling.as_on_gpu import experts_as_on_gpu
 
 for keys in json.loads(sys.argv[1]):
     as_on_gpu = keys.pop("as_on_gpu", False)
-    config = small(cpu_devices=4, base_num_decoder_layers=2, **keys)
+    layers = 1 if keys["model_name"].startswith("mixtral") else 2  # The others have two kinds of layer.
+    config = small(cpu_devices=4, base_num_decoder_layers=layers, **keys)
     cli.start(config)
     with experts_as_on_gpu() if as_on_gpu else contextlib.nullcontext():
         engine, sequences, logits = decode_staggered(config, length=200)

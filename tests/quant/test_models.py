@@ -72,12 +72,16 @@ def test_outside_training_a_sequence_does_not_depend_on_its_neighbours(name):
     np.testing.assert_array_equal(model(tokens)[0], model(tokens + np.array([[0], [200], [100]]))[0])
 
 
+SCANNED_WINDOWS = {"layer_types": ["local_sliding"], "base_num_decoder_layers": 2}
+TWO_UNSCANNED_LAYERS = {"scan_layers": False, "base_num_decoder_layers": 2}  # one dense, one of experts
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name", "keys"),
     [
-        ("gpt_oss", "fp8", {"remat_policy": "minimal", "gradient_accumulation_steps": 2}),
-        ("deepseek", "nanoo_fp8", {"sparse_matmul": False, "capacity_factor": 1.25, "scan_layers": False}),
+        ("gpt_oss", "fp8", {"remat_policy": "minimal", "gradient_accumulation_steps": 2, **SCANNED_WINDOWS}),
+        ("deepseek", "nanoo_fp8", {"sparse_matmul": False, "capacity_factor": 1.25, **TWO_UNSCANNED_LAYERS}),
         ("qwen3_moe", "int8", {"remat_policy": "save_qkv_proj"}),
     ],
 )

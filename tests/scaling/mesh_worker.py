@@ -6,6 +6,7 @@ A mesh with "as_on_gpu" takes the experts' path of a GPU, and the one device bes
 
 import contextlib
 import functools
+import gc
 import json
 import math
 import sys
@@ -85,6 +86,7 @@ def on_one_device(keys):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in conftest.py
     cli.start(pyconfig.initialize(["worker", "base.yml"], **SMALL))
     for keys, axes in json.load(sys.stdin):
         alone, expected = on_one_device(json.dumps(keys))

@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import ROOT, command, read_metrics
+from maxtrain.train import train
+from tests.support import MICRO, ROOT, command, read_metrics, tiny
 
 pytestmark = pytest.mark.xdist_group("meshes")  # One worker takes them all, so each fixture is made once.
 
@@ -20,8 +21,12 @@ DROPLESS = {
     "base_moe_mlp_dim": 16,
     "load_balance_loss_weight": 0.01,
 }
-CAPACITY = DROPLESS | {"sparse_matmul": False, "capacity_factor": 1.0}
-UNDIVIDED = DROPLESS | {"rows": 2, "vocab_size": 67, "base_num_query_heads": 6, "base_num_kv_heads": 3}
+# Compiling takes time by the layer, so each variant has one: with a window, or without.
+WINDOWED = DROPLESS | {"base_num_decoder_layers": 1}
+UNWINDOWED = WINDOWED | {"layer_types": ["global"]}
+CAPACITY = UNWINDOWED | {"sparse_matmul": False, "capacity_factor": 1.0}
+UNDIVIDED = WINDOWED | {"rows": 2, "vocab_size": 67, "base_num_query_heads": 6, "base_num_kv_heads": 3}
+FP8 = UNWINDOWED | {"quantization": "fp8"}
 SCANNED = {"gradient_accumulation_steps": 2, "dropout_rate": 0.1, "remat_policy": "full"}
 
 QUICK = {
@@ -32,9 +37,9 @@ SLOW = {
     "capacity, experts": (CAPACITY, {"expert": 8}),
     "capacity, three axes": (CAPACITY, {"expert": 2, "tensor": 2, "context": 2}),
     "sizes that the mesh does not divide": (UNDIVIDED, {"expert": 2, "context": 4}),
-    "fp8 experts": (DROPLESS | {"quantization": "fp8"}, {"fsdp": 2, "expert": 2, "tensor": 2}),
-    "dropless as on a GPU": (DROPLESS, {"expert": 8, "as_on_gpu": True}),
-    "fp8 as on a GPU": (DROPLESS | {"quantization": "fp8"}, {"expert": 4, "tensor": 2, "as_on_gpu": True}),
+    "fp8 experts": (FP8, {"fsdp": 2, "expert": 2, "tensor": 2}),
+    "dropless as on a GPU": (WINDOWED, {"expert": 8, "as_on_gpu": True}),
+    "fp8 as on a GPU": (FP8, {"expert": 4, "tensor": 2, "as_on_gpu": True}),
     "scan, accumulation and dropout": (SCANNED, {"dcn_data": 2, "autoregressive": 4}),
 }
 
@@ -91,20 +96,17 @@ def test_with_a_capacity_eight_devices_divide_the_flops(slow):
 
 @pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_mesh_and_device_count(tmp_path):
-    def train(run_name, steps, devices, **mesh):
-        keys = {"tiny": True, "dtype": "float32", "dataset_type": "synthetic", "max_target_length": 16}
-        keys |= {"learning_rate_schedule_steps": 4, "base_output_directory": tmp_path, "run_name": run_name}
-        command(
-            "train",
-            "base.yml",
-            **keys,
-            steps=steps,
-            cpu_devices=devices,
-            per_device_batch_size=4 // devices,
-            **mesh,
-        )
+    keys = MICRO | {"tiny": True, "dtype": "float32", "dataset_type": "synthetic", "remat_policy": "none"}
+    keys |= {"learning_rate_schedule_steps": 4, "base_output_directory": tmp_path}
+
+    def train_on(devices, **more):
+        mesh = {"cpu_devices": devices, "per_device_batch_size": 4 // devices}
+        command("train", "base.yml", **keys | mesh | more, run_name="moved")
+
+    def losses(run_name):
         return [row["learning/loss"] for row in read_metrics(tmp_path / run_name)]
 
-    train("moved", steps=2, devices=4, ici_tensor_parallelism=2)
-    moved = train("moved", steps=4, devices=2, ici_context_parallelism=2)
-    np.testing.assert_allclose(moved, train("alone", steps=4, devices=1), rtol=0, atol=1e-4)
+    train_on(4, steps=2, ici_tensor_parallelism=2)
+    train_on(2, steps=4, ici_context_parallelism=2)
+    train(tiny(**keys, steps=4, run_name="alone"))
+    np.testing.assert_allclose(losses("moved"), losses("alone"), rtol=0, atol=1e-4)

@@ -11,7 +11,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import ROOT, command, command_line, read_metrics
+from maxtrain.train import train
+from tests.support import ROOT, command_line, read_metrics, tiny
 
 STEPS, HEARTBEAT = 50, 30
 pytestmark = pytest.mark.slow
@@ -51,6 +52,8 @@ def keys(tmp_path_factory):
         "base_emb_dim": 32,
         "base_mlp_dim": 32,
         "head_dim": 8,
+        "base_num_decoder_layers": 1,  # Every process traces the step anew, and no test here is about layers.
+        "remat_policy": "none",
         "vocab_size": 64,
         "max_target_length": 32,
         "per_device_batch_size": 2,
@@ -106,7 +109,7 @@ def losses(keys, run_name):
 
 
 def test_two_processes_match_one_and_resume_exactly_after_sigterm_and_sigkill(keys, start):
-    command("train", "base.yml", **keys | {"per_device_batch_size": 4}, run_name="alone")
+    train(tiny(**keys | {"per_device_batch_size": 4, "hardware": ""}, run_name="alone"))
     statuses, out, errors = finish(start(by_open_mpi, run_name="whole"))
     assert statuses == [0, 0], errors
     assert out[0].count("completed step") == STEPS

@@ -19,6 +19,7 @@ METRICS = {
     "learning": "loss total_weights grad_norm raw_grad_norm param_norm current_learning_rate moe_lb_loss",
     "perf": "step_time_seconds per_device_tflops per_device_tflops_per_sec per_device_tokens_per_sec",
 }
+QUICK_TO_TRACE = {"base_num_decoder_layers": 1, "remat_policy": "none"}  # Each process traces its step anew.
 STEP_LINE = (
     r"completed step: (\d+), seconds: [\d.]+, TFLOP/s/device: [\d.]+, Tokens/s/device: [\d.]+, "
     r"total_weights: \d+, loss: ([\d.]+)"
@@ -165,7 +166,8 @@ def stop_after(step, number, keys):
 
 @pytest.mark.slow
 def test_signals_save_first_and_after_any_of_them_the_same_command_resumes_exactly(keys, tmp_path):
-    keys, folder, step = keys | {"steps": 1500, "checkpoint_period": 50}, tmp_path / "run", 3
+    keys |= {"steps": 1500, "checkpoint_period": 50, **QUICK_TO_TRACE}
+    folder, step = tmp_path / "run", 3
     for number in (signal.SIGINT, signal.SIGTERM):
         errors, status = stop_after(step, number, keys)
         assert status == 128 + number and "Traceback" not in errors
@@ -182,7 +184,7 @@ def test_signals_save_first_and_after_any_of_them_the_same_command_resumes_exact
 
 @pytest.mark.slow
 def test_a_save_that_finds_no_room_fails_the_run_and_damages_nothing(keys, tmp_path):
-    keys |= {"jax_cache_dir": "", "enable_tensorboard": False}
+    keys |= {"jax_cache_dir": "", "enable_tensorboard": False, **QUICK_TO_TRACE}
     command("train", "base.yml", steps=2, **keys)
     done = subprocess.run(
         ["bash", "-c", 'ulimit -f 20 && exec "$@"', "-", *command_line("train", "base.yml", steps=4, **keys)],
