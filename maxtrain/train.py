@@ -14,9 +14,11 @@ from maxtrain import cli
 from maxtrain.api import Callback, Config, Objective
 from maxtrain.checkpoints.huggingface.config import training_noise_in
 from maxtrain.checkpoints.huggingface.files import ModelFiles
+from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
 from maxtrain.data.loader import check_data_exists
 from maxtrain.errors import CheckpointError, ConfigError
 from maxtrain.runtime.paths import can_hold_checkpoints, no_checkpoints_in
+from maxtrain.tasks.catalog import CatalogSettings, check_available
 
 __all__ = ["train"]
 
@@ -53,8 +55,10 @@ def _check(config: Config, has_own_feed: bool = False) -> None:
             _refuse_training_noise(ModelFiles.of(config))
     if not config.dry_run and not has_own_feed:
         check_data_exists(config)
-    if not config.dry_run and config.eval_interval > 0:
+    if not config.dry_run and measures_loss_in_training(config):
         check_data_exists(config, evaluation=True)
+    if runs_tasks_in_training(config):
+        check_available(CatalogSettings.of(config))
 
 
 def _refuse_training_noise(model: ModelFiles) -> None:

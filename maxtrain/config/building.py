@@ -9,7 +9,7 @@ from maxtrain.api import Config
 from maxtrain.models.adapter_spec import AdapterSpec
 from maxtrain.models.blueprint import Blueprint, ExecutionSettings, execution
 from maxtrain.models.registry import model_spec
-from maxtrain.runtime.mesh import build_mesh
+from maxtrain.runtime.mesh import build_mesh, global_batch
 from maxtrain.runtime.mesh_shape import MeshSettings
 
 
@@ -25,6 +25,12 @@ def blueprint_for(config: Config, mesh: Mesh, *, training: bool = False) -> Blue
 
 def adapter_for(config: Config) -> AdapterSpec | None:
     return AdapterSpec.of(config) if config.lora.enable_lora else None
+
+
+def evaluation_rows(config: Config, mesh: Mesh) -> int:
+    """The sequences of one evaluation batch, on all devices together."""
+    key = "eval_per_device_batch_size" if config.eval_per_device_batch_size else "per_device_batch_size"
+    return global_batch(mesh, config[key], key)
 
 
 def model_name_of(config: Config) -> str:

@@ -37,6 +37,12 @@ NEUTRAL_ONLY: dict[str, Any] = {
     "distill_beta_end": 0.0,
     "distill_beta_schedule": "constant",
     "offline_data_dir": "",
+    "rl.use_agentic_rollout": False,
+    "dataset_processor_path": "",
+}
+# What to do instead, for some of those.
+ADVICE = {
+    "dataset_processor_path": "Use data_template_path, or a data_format of your own: see docs/grpo.md.",
 }
 
 # Other names for our keys.

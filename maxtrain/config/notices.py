@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import FrozenConfigDict
 
 from maxtrain import registered
-from maxtrain.config import chat, maxtext, values
+from maxtrain.config import chat, maxtext, rl, values
 from maxtrain.config.schema import all_keys, architecture_keys
 from maxtrain.errors import ConfigError
 from maxtrain.layers.specs import ModelSpec
@@ -76,10 +76,12 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
     no_files = not (c.dataset_path or c.eval_dataset_path)
     hf = c.dataset_type == "hf" or (c.hf_path and not (c.dataset_type or c.dataset_path))
     synthetic = c.dataset_type == "synthetic"
+    has_text = c.eval_dataset_path or c.tasks  # even in a run on synthetic data
     spec = model_spec(c)
     dense = not (isinstance(spec, ModelSpec) and any(block.moe for block in spec.layers))
     return [
-        (synthetic, "in training on synthetic data", _TRAINING if c.eval_dataset_path else _DATA),
+        *rl.switched_off(c),
+        (synthetic, "in training on synthetic data", _TRAINING if has_text else _DATA),
         (not synthetic, "without dataset_type=synthetic", "synthetic_documents_per_row"),
         (hf, "on a Hugging Face dataset", "dataset_path" if c.eval_dataset_path else _FILES),
         (not hf, "without dataset_type=hf", _HF),
@@ -96,6 +98,7 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
         *_unused_by_objective(c),
         (dense, "on a model without experts", "load_balance_loss_weight capacity_factor"),
         (not c.enable_checkpointing, "without checkpoints", "checkpoint_period max_num_checkpoints_to_keep"),
+        (not c.tasks, "without tasks", "tasks_path num_fewshot tasks_limit"),
         (not c.lora.enable_lora, "without lora.enable_lora=true", _LORA),
         (not c.lora.lora_weight_qtype, "without a lora.lora_weight_qtype", "lora.lora_tile_size"),
         (not c.profiler, "without profiler=xplane", "skip_first_n_steps_for_profiler profiler_steps"),

@@ -1,6 +1,7 @@
 """Which tokenizer each command uses. Named weights have already set `tokenizer_path` to their own."""
 
 import contextlib
+import copy
 
 from absl import logging
 
@@ -8,6 +9,7 @@ from maxtrain.api import Config, Format
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
 from maxtrain.config import chat, values
+from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.model_tokens import with_models_tokens
 from maxtrain.config.schema import default_values
 from maxtrain.data.conversations import language_format
@@ -29,7 +31,7 @@ def named(config: Config) -> Tokenizer | None:
 def for_training(config: Config, format: Format) -> Tokenizer | None:
     """The one named, or else one trained on the data. A run that meets no text keeps that of its weights."""
     tokenizer = prepare_tokenizer(config, format=format)
-    if tokenizer is None and config.eval_interval > 0:
+    if tokenizer is None and measures_loss_in_training(config):
         tokenizer = prepare_tokenizer(config, evaluation=True, format=format)
     if tokenizer is None:
         return _inherited(config)
@@ -91,6 +93,18 @@ def for_decoding(config: Config, has_conversations: bool = False) -> Tokenizer:
     tokenizer = named(config) or prepare_tokenizer(config, format=language_format(config))
     tokenizer = tokenizer or load_tokenizer("", "bytes")
     if config.use_chat_template or has_conversations:
+        choose_for_decoding(ChatSettings.of(config), tokenizer)
+    return tokenizer
+
+
+def for_tasks(config: Config, of_run: Tokenizer | None) -> Tokenizer:
+    """During training. A run on token ids has none of its own. Random tokens go with any."""
+    tokenizer = of_run or named(config)
+    if tokenizer is None and config.dataset_type != "synthetic":
+        raise DataError("Tasks are text, and this run has no tokenizer. Set tokenizer_path.")
+    # A copy, since what a run stores must not depend on how it is evaluated.
+    tokenizer = copy.copy(tokenizer) if tokenizer else load_tokenizer("", "bytes")
+    if config.use_chat_template:
         choose_for_decoding(ChatSettings.of(config), tokenizer)
     return tokenizer
 

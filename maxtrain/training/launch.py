@@ -7,12 +7,14 @@ from maxtrain.api import Config
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config.building import mesh_for
+from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
 from maxtrain.data.loader import batch_fields
 from maxtrain.errors import ConfigError
 from maxtrain.models.summary import format_summary
 from maxtrain.runtime import process, startup
 from maxtrain.runtime.memory import MemoryBudget
 from maxtrain.runtime.text import override
+from maxtrain.tasks.catalog import CatalogSettings, find_tasks
 from maxtrain.training import agreement
 from maxtrain.training.assembly import OwnCode, batch_layout, build_step, idle_keys
 from maxtrain.training.callbacks.chain import check_callback
@@ -29,13 +31,14 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
     for callback in own.callbacks:
         check_callback(callback)
     agreement.check_keys(config, saves=config.enable_checkpointing)
+    task_manager = find_tasks(CatalogSettings.of(config)) if runs_tasks_in_training(config) else None
     folder = RunFolder(RunSettings.of(config))
     if not config.dry_run:
         config = with_kept_values(config, checkpoint_to_continue(config, folder))
     step = build_step(config, mesh_for(config), own)
     if own.feed is not None:
         step, own = _with_own_feed(config, step, own)
-    elif not config.dry_run:
+    elif not (config.dry_run or step.objective.rollout):
         fields = batch_fields(config, step.objective.format)
         step = dataclasses.replace(step, batch=batch_layout(config, step.batch.mesh, fields))
     needed_bytes = _announce(config, step, own)
@@ -56,18 +59,20 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
             process.say(f"This run has already taken {start.step} steps. Raise steps to go on.")
             results |= {"steps": start.step, "loss": start.checkpoint.loss}
         else:
-            results |= Run(config, step, own, folder, start).train()
+            results |= Run(config, step, own, folder, start, task_manager).train()
     return results | {"run_folder": str(folder.path)}
 
 
 def _with_own_feed(config: Config, step: TrainStep, own: OwnCode) -> tuple[TrainStep, OwnCode]:
     """Opens the feed, and adds the fields that it declares to the step's batch."""
     names_evaluation_data = config.eval_dataset_path or config.dataset_path or config.hf_path
-    if config.eval_interval > 0 and not (names_evaluation_data or config.dataset_type):
+    if measures_loss_in_training(config) and not (names_evaluation_data or config.dataset_type):
         raise ConfigError("Beside your own feed, eval_interval needs an eval_dataset_path.")
     feed = open_own_feed(own.feed, step.batch.local_rows)
     fields = {**step.batch.fields, **getattr(feed, "fields", {})}
-    step = dataclasses.replace(step, batch=batch_layout(config, step.batch.mesh, fields))
+    step = dataclasses.replace(
+        step, batch=batch_layout(config, step.batch.mesh, fields, step.objective.rollout)
+    )
     return step, dataclasses.replace(own, feed=feed)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from maxtrain.api import Config, TrainState, Weights
 from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.config import tokenizer_choice, values
+from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.saving import to_dict, to_yaml
 from maxtrain.data.loader import describe_data
 from maxtrain.data.tokenizers import Tokenizer
@@ -22,6 +23,7 @@ from maxtrain.runtime import allocator, process
 from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 from maxtrain.runtime.paths import replace_file
 from maxtrain.runtime.text import override
+from maxtrain.tasks.scoring import scorer_for
 from maxtrain.training import agreement, provenance, resuming
 from maxtrain.training.assembly import OwnCode
 from maxtrain.training.callbacks.chain import CallbackChain
@@ -30,19 +32,24 @@ from maxtrain.training.callbacks.divergence import AbortOnDivergence
 from maxtrain.training.callbacks.evaluation import PeriodicEvaluation
 from maxtrain.training.callbacks.metrics import MetricsSettings, MetricsWriter
 from maxtrain.training.callbacks.profiler import Profiler
+from maxtrain.training.callbacks.rounds import RoundLog
 from maxtrain.training.callbacks.saving import Checkpointing, SavingSettings
 from maxtrain.training.callbacks.signals import StopOnSignal
+from maxtrain.training.callbacks.tasks import PeriodicTasks, Scores
 from maxtrain.training.evaluation import Evaluator
 from maxtrain.training.feeds import LoaderFeed, OwnFeed, Position, RunFeed
 from maxtrain.training.loop import Ending, Loop
 from maxtrain.training.prefetch import Prefetcher, Ready
 from maxtrain.training.programs import Programs
+from maxtrain.training.rollout_evaluation import evaluator_for
+from maxtrain.training.rollouts import RolloutFeed
 from maxtrain.training.rows import RowMaker
 from maxtrain.training.run_length import check_past_warmup, fitted_to_data
 from maxtrain.training.schedule import Schedule
 from maxtrain.training.starting_point import StartingPoint
 from maxtrain.training.step import Metrics, TrainStep
-from maxtrain.training.summary import announce_survey
+from maxtrain.training.summary import announce_survey, rollout_needs
+from maxtrain.training.task_run import checked_suite
 
 Closable = TypeVar("Closable", bound=Any)
 _SAMPLE_TOKENS = 100
@@ -55,6 +62,7 @@ class Run:
     own: OwnCode
     folder: RunFolder
     start: StartingPoint
+    task_manager: Any = None  # the harness's, if the run scores tasks
 
     def __post_init__(self) -> None:
         self._steps = range(self.start.step, self.config.steps)
@@ -69,6 +77,7 @@ class Run:
         with self._cleanup:
             counts = self._survey()
             evaluator = self._evaluator()
+            self._task_scores = self._load_tasks()
             feed = self._closing(self.start.feed(self._open_feed))
             agreement.check_training_data(self.config, feed)
             agreement.check_tokenizer(self._tokenizer)
@@ -136,18 +145,30 @@ class Run:
         return changes
 
     def _evaluator(self) -> Evaluator | None:
-        if self.config.eval_interval <= 0:
+        if not measures_loss_in_training(self.config):
             return None
         config = tokenizer_choice.marked_as_in_training(self.config)
-        evaluator = Evaluator(config, self.step.batch.mesh, self.step.objective, self.step.companions)
+        evaluator = evaluator_for(config, self.step.batch.mesh, self.step.objective, self.step.companions)
         agreement.check_evaluation_data(config, self.step.objective.format)
         evaluator.check_data(self._tokenizer)
         return evaluator
+
+    def _load_tasks(self) -> Scores | None:
+        if self.task_manager is None:
+            return None
+        scorer = scorer_for(self.config, self.step.batch.mesh)
+        tokenizer = tokenizer_choice.for_tasks(self.config, self._tokenizer)
+        held = {
+            "weights and optimizer": bytes_per_device([self.step.state_shapes, self.step.companions.shapes])
+        }
+        return checked_suite(self.config, self.task_manager, scorer, tokenizer, held).scores
 
     def _open_feed(self, position: Position | None) -> RunFeed:
         format = self.step.objective.format
         if self.own.feed is not None:
             return OwnFeed(self.own.feed, format, self.step.batch, position)
+        if self.step.objective.rollout:
+            return RolloutFeed(self.config, self.step.objective, self._tokenizer, self.step.batch, position)
         return LoaderFeed(self.config, format, self._tokenizer, self.step.batch, position)
 
     def _compile(self) -> tuple[Programs, dict[str, Any]]:
@@ -157,7 +178,7 @@ class Run:
         temp_bytes = getattr(programs.whole.memory_analysis(), "temp_size_in_bytes", 0)
         held_bytes = bytes_per_device([self.step.state_shapes, self.step.companions.shapes])
         needs = {"weights and optimizer": held_bytes, "gradients and activations": temp_bytes}
-        MemoryBudget.of(self.config).check(mesh, needs)
+        MemoryBudget.of(self.config).check(mesh, needs | rollout_needs(self.step.objective, mesh))
         device = mesh.devices.flat[0]
         devices = {"platform": device.platform, "kind": device.device_kind, "count": mesh.size}
         return programs, {
@@ -187,6 +208,10 @@ class Run:
         if process.is_leader():
             metrics = self._closing(MetricsWriter(MetricsSettings.of(config), self.folder, self.start.step))
             callbacks += [self._closing(Console(self._steps)), metrics]
+        if isinstance(feed, RolloutFeed):
+            callbacks.append(feed)
+            if metrics:
+                callbacks.append(RoundLog(lambda: feed.latest, metrics.add_samples, config.log_period))
         if config.profiler and process.is_leader():
             first = self.start.step + config.skip_first_n_steps_for_profiler
             profiled = range(first, first + config.profiler_steps)
@@ -196,6 +221,8 @@ class Run:
                 evaluator, companions=companions, tokenizer=self._tokenizer, wants_stop=signals.wants_stop
             )
             callbacks.append(PeriodicEvaluation(evaluate, config.eval_interval))
+        if self._task_scores:
+            callbacks.append(PeriodicTasks(self._task_scores, config.eval_interval, signals.wants_stop))
         callbacks += self.own.callbacks
 
         saving = self._closing(self._checkpointing(feed, metrics)) if config.enable_checkpointing else None
@@ -241,7 +268,7 @@ class Run:
         )
         batches = Prefetcher(self.step.batch, self.step.objective, self.step.blueprint.run)
         batches.start(feed.read)
-        return Loop(dispatch, to_row, batches, callbacks, state, read_ahead=feed.read_ahead)
+        return Loop(dispatch, to_row, batches, callbacks, state, feed.read_ahead, feed.has_ended)
 
     def _report_ending(self, ending: Ending, steps_done: int, own_signal: int) -> None:
         config = self.config

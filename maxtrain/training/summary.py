@@ -4,8 +4,11 @@ import math
 import sys
 from typing import Any
 
-from maxtrain.api import Config, Format
+from jax.sharding import Mesh
+
+from maxtrain.api import Config, Format, Objective
 from maxtrain.config.building import model_name_of
+from maxtrain.config.evaluation import measures_loss
 from maxtrain.data.loader import describe_data, survey_data
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.models.blueprint import Blueprint
@@ -27,7 +30,9 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
         "objective": "" if type(objective) is NextToken else type(objective).__name__,
         "companions": step.companions.describe(),
         "data": "your own feed" if own_feed else describe_data(config),
+        "rounds": objective.rollout.describe() if objective.rollout else "",
         "evaluation": describe_evaluation(config, own_feed),
+        "tasks": _describe_tasks_in_training(config),
         "batch": f"{_describe_batch(step)}, {config.steps} steps of {step.optimizer.rule.name}",
     }
 
@@ -35,7 +40,7 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
 def announce_survey(
     config: Config, format: Format, tokenizer: Tokenizer | None, evaluation: bool = False
 ) -> dict[str, Any]:
-    """Prints what the run makes of its conversations or pairs, if it has any. Returns the counts."""
+    """Prints what the run makes of its conversations, pairs or prompts, if it has any. Returns the counts."""
     survey = survey_data(config, format, tokenizer, evaluation)
     if survey is None:
         return {}
@@ -51,7 +56,12 @@ def training_needs(step: TrainStep) -> dict[str, int]:
         "optimizer": bytes_per_device(state.optimizer),
         "gradients": copies * bytes_per_device(state.trained),
         "activations": activation_bytes(step.blueprint, step.batch, step.objective.format, training=True),
+        **rollout_needs(step.objective, step.batch.mesh),
     }
+
+
+def rollout_needs(objective: Objective, mesh: Mesh) -> dict[str, int]:
+    return objective.rollout.memory(mesh) if objective.rollout else {}
 
 
 def weight_needs(blueprint: Blueprint, companions: Companions) -> dict[str, int]:
@@ -82,6 +92,8 @@ def _describe_batch(step: TrainStep) -> str:
 
 def describe_evaluation(config: Config, own_feed: bool = False) -> str:
     """Empty if no key speaks of evaluation."""
+    if not measures_loss(config):
+        return ""
     if config.eval_interval > 0:
         data = describe_data(config, evaluation=True)
         if not own_feed and data == describe_data(config):
@@ -90,3 +102,22 @@ def describe_evaluation(config: Config, own_feed: bool = False) -> str:
     if config.eval_steps > 0 or any(config[key] for key in _EVALUATION_KEYS):
         return "none, until eval_interval is set"
     return ""
+
+
+def describe_tasks(config: Config) -> str:
+    parts = [", ".join(config.tasks)]
+    if config.num_fewshot >= 0:
+        parts.append(f"{config.num_fewshot}-shot")
+    if config.tasks_limit > 0:
+        parts.append(f"at most {config.tasks_limit} documents of each")
+    if config.use_chat_template:
+        parts.append("in the chat template")
+    if not measures_loss(config):
+        parts.append("no loss is evaluated beside them without eval_dataset_path")
+    return "; ".join(parts)
+
+
+def _describe_tasks_in_training(config: Config) -> str:
+    if not config.tasks:
+        return ""
+    return describe_tasks(config) if config.eval_interval > 0 else "none, until eval_interval is set"
