@@ -28,7 +28,7 @@ KEYS = {
     "batch_size": 16,
     "rl.num_generations": 8,
     "per_device_batch_size": 128,
-    "rl.grpo_beta": 0.04,
+    "rl.grpo_beta": 0.2,
     "decode_sampling_top_k": 0,
     "decode_sampling_temperature": 1,
     "learning_rate": 3e-3,

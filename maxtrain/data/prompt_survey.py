@@ -38,7 +38,7 @@ class PromptSurvey:
 
 
 def survey_prompts(sources: Sequence[Source], format: PromptFormat) -> PromptSurvey:
-    """`format` has its tokenizer. Raises `DataError` at a malformed record, or if a source has none to use."""
+    """`format` has its tokenizer. Raises `DataError` at a malformed record, or if all are too long."""
     survey = PromptSurvey(format.longest)
     unlimited = format.without_limit()
     for source in sources:

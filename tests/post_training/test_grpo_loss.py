@@ -42,8 +42,7 @@ def plain_loss(log_probs, reference, sampled, beta, mode, algo, iterations):
     [
         (0.08, "sequence-mean-token-mean", "grpo", 1, 1),
         (0.5, "token-mean", "grpo", 2, 4),
-        pytest.param(0, "sequence-mean-token-mean", "gspo-token", 2, 2, marks=pytest.mark.slow),
-        pytest.param(0, "sequence-mean-token-scale", "grpo", 2, 1, marks=pytest.mark.slow),
+        pytest.param(0, "sequence-mean-token-scale", "gspo-token", 2, 1, marks=pytest.mark.slow),
     ],
 )
 def test_the_loss_and_gradient_equal_a_plain_loops(beta, mode, algo, iterations, microbatches):

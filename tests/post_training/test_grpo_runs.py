@@ -118,8 +118,9 @@ def test_a_run_resumes_exactly_from_the_middle_of_a_round(keys, whole):
 @pytest.mark.slow
 def test_evaluate_gives_the_reward_that_the_run_measured(keys, whole):
     results = evaluate(rl(**keys, load_parameters_path=whole[0]))
-    assert results["reward"] == read_metrics(whole[0])[-1]["eval/reward"]
-    assert results["targets"] == 12 and abs(results["loss"]) < 1e-5
+    last = read_metrics(whole[0])[-1]
+    assert (results["reward"], results["targets"]) == (last["eval/reward"], 12)
+    assert results["loss"] == pytest.approx(last["eval/avg_loss"])
 
 
 @pytest.mark.slow
