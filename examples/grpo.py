@@ -76,7 +76,7 @@ def plot(rows, file):
     for name in ("rl/reward", "rl/rewards/is_largest", "rl/no_signal_fraction"):
         axes.plot([row[name] for row in rows], label=name, linewidth=1)
     axes.set(xlabel="step", title="A tiny model learns to pick the largest of four digits by GRPO")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(file, dpi=110)
 
 
