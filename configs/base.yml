@@ -171,8 +171,8 @@ reasoning_start_token: "<reasoning>"  # Opens a completion's reasoning.
 reasoning_end_token: "</reasoning>"  # Closes it.
 solution_start_token: "<answer>"  # Opens its answer.
 solution_end_token: "</answer>"  # Closes that.
-reward_exact_format_match: 0.1  # The reward for a block of reasoning and then a block with the answer.
-reward_exact_answer: 1.0  # The reward for the right answer.
+reward_exact_format_match: 0.1  # [>= 0] The reward for a block of reasoning and then a block with the answer.
+reward_exact_answer: 1.0  # [>= 0] The reward for the right answer.
 reward_functions_path: ""  # A Python file with your own rewards, which replace those two.
 reward_functions: ""  # The names of its functions, between commas. Their rewards are added.
 

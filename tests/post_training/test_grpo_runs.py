@@ -96,7 +96,8 @@ def test_the_logged_figures_are_those_of_the_samples(whole):
         cut = statistics.mean(sample["finish_reason"] == "length" for sample in own)
         assert row["rl/truncated_fraction"] == pytest.approx(cut)
         assert row["learning/total_weights"] == len(own)
-    assert rows[0]["learning/kl"] == 0 < rows[-1]["learning/kl"]
+    # At the start it is the square of float32's rounding, since the two passes may be compiled differently.
+    assert rows[0]["learning/kl"] < 1e-12 and rows[-1]["learning/kl"] > 1e-3
 
 
 def test_the_last_step_of_the_data_is_evaluated_although_it_is_a_checkpoint_step(whole):
