@@ -14,5 +14,6 @@ decode_sampling_temperature: 0.9
 decode_sampling_top_k: 50
 decode_sampling_nucleus_p: 1.0
 
+skip_padding: false  # It would compile the step again whenever the completions come to a new size.
 data_shuffle_seed: 42
 log_period: 20
