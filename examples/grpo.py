@@ -28,12 +28,12 @@ KEYS = {
     "batch_size": 16,
     "rl.num_generations": 8,
     "per_device_batch_size": 128,
-    "rl.grpo_beta": 0.04,
+    "rl.grpo_beta": 0.2,
     "decode_sampling_top_k": 0,
     "decode_sampling_temperature": 1,
     "learning_rate": 3e-3,
-    "steps": 300,
-    "eval_interval": 100,
+    "steps": 200,
+    "eval_interval": 200,
     "num_test_batches": -1,
     "log_period": 50,
 }
@@ -76,7 +76,7 @@ def plot(rows, file):
     for name in ("rl/reward", "rl/rewards/is_largest", "rl/no_signal_fraction"):
         axes.plot([row[name] for row in rows], label=name, linewidth=1)
     axes.set(xlabel="step", title="A tiny model learns to pick the largest of four digits by GRPO")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(file, dpi=110)
 
 

@@ -96,7 +96,8 @@ def test_the_logged_figures_are_those_of_the_samples(whole):
         cut = statistics.mean(sample["finish_reason"] == "length" for sample in own)
         assert row["rl/truncated_fraction"] == pytest.approx(cut)
         assert row["learning/total_weights"] == len(own)
-    assert rows[0]["learning/kl"] == 0 < rows[-1]["learning/kl"]
+    # At the start it is the square of float32's rounding, since the two passes may be compiled differently.
+    assert rows[0]["learning/kl"] < 1e-12 and rows[-1]["learning/kl"] > 1e-3
 
 
 def test_the_last_step_of_the_data_is_evaluated_although_it_is_a_checkpoint_step(whole):
@@ -118,8 +119,9 @@ def test_a_run_resumes_exactly_from_the_middle_of_a_round(keys, whole):
 @pytest.mark.slow
 def test_evaluate_gives_the_reward_that_the_run_measured(keys, whole):
     results = evaluate(rl(**keys, load_parameters_path=whole[0]))
-    assert results["reward"] == read_metrics(whole[0])[-1]["eval/reward"]
-    assert results["targets"] == 12 and abs(results["loss"]) < 1e-5
+    last = read_metrics(whole[0])[-1]
+    assert (results["reward"], results["targets"]) == (last["eval/reward"], 12)
+    assert results["loss"] == pytest.approx(last["eval/avg_loss"])
 
 
 @pytest.mark.slow
