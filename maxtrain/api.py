@@ -253,6 +253,10 @@ class Objective(abc.ABC):
         The second result holds whatever else is to be reported, and is added up over the microbatches.
         """
 
+    def targets(self, batch: Batch) -> Array:
+        """What an evaluation reports as `targets`, if the loss is not a mean over those."""
+        return self.count(batch)
+
     def at_step(self, step: Array) -> Objective:
         """The objective of one training step, if it changes as the run goes on."""
         return self

@@ -41,7 +41,7 @@ def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[Fr
     on_line["plugins"] = loaded
     lent = teacher.lent_to_student(values.merge(in_file, on_line))
     config, about_keys = merged_config(in_file, on_line, name, lent)
-    return config, [*notices, *about_keys, *teacher.check_teacher(config)]
+    return config, [*notices, *about_keys]
 
 
 def _split_arguments(arguments: list[str]) -> tuple[str, list[Values]]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxtrain.api import Config
-from maxtrain.checkpoints.sources import WeightSettings, weight_source
+from maxtrain.checkpoints.sources import SOURCE_KEYS, WeightSettings, weight_source
 from maxtrain.config import maxtext, values
+from maxtrain.config.adapter import RESTORE
 from maxtrain.config.merging import merged_config
 from maxtrain.config.schema import all_keys, default_values
 from maxtrain.config.weights import TOKENIZER_KEYS, brought_by_weights
@@ -27,7 +28,8 @@ _OWN_KEYS = (
 )
 
 
-def teacher_config(config: Config) -> Config:
+def teacher_config(config: Config) -> tuple[Config, list[str]]:
+    """With the notices about its keys. Only what runs the teacher asks, so a student can do without it."""
     keys = values.flattened(config)
     sections = [key.name for key in all_keys().values() if key.section in _SHARED_SECTIONS]
     shared = {name: keys[name] for name in (*sections, *_SHARED_KEYS) if name != "quantization"}
@@ -37,15 +39,16 @@ def teacher_config(config: Config) -> Config:
     if config.tiny and not weight_source(WeightSettings.of(default_values() | own)).is_stored:
         own.setdefault("vocab_size", config.vocab_size)
     try:
-        teacher, _ = merged_config({}, shared | own, "teacher_overrides")
+        teacher, notices = merged_config({}, shared | own, "teacher_overrides")
     except MaxtrainError as error:
         raise type(error)(f"teacher_overrides: {error}") from error
-    return teacher
+    notices = [f"teacher_overrides: {notice}" for notice in notices if any(name in notice for name in own)]
+    return teacher, [*notices, *_check(config, teacher)]
 
 
 def lent_to_student(asked: Values) -> Values:
     """The teacher's tokenizer and the size of its vocabulary, as defaults for the student's."""
-    if asked.get("objective") != "distillation":
+    if asked.get("objective") != "distillation" or any(asked.get(key) for key in (*SOURCE_KEYS, RESTORE)):
         return {}
     own = asked.get("teacher_overrides", {})
     try:
@@ -57,11 +60,8 @@ def lent_to_student(asked: Values) -> Values:
     return {name: known[name] for name in lent if name in known}
 
 
-def check_teacher(config: Config) -> Iterator[str]:
+def _check(config: Config, teacher: Config) -> Iterator[str]:
     """Raises if the run's teacher cannot be one, and gives the notices about its keys."""
-    if config.objective != "distillation":
-        return
-    teacher = teacher_config(config)
     if not weight_source(WeightSettings.of(teacher)).is_stored:
         is_rehearsal = config.tiny or config.dry_run or config.compile_topology
         if not (is_rehearsal or config.dataset_type == "synthetic"):

@@ -136,7 +136,7 @@ def check_shared(student: Config, teacher: Config) -> None:
     """The teacher reads the student's ids, so they must mean the same to both. Added tokens may differ."""
     taught = named(teacher) if teacher.tokenizer_path != student.tokenizer_path else None
     own = named(student) if taught else None
-    if own and taught and own.vocab_size > teacher.vocab_size:
+    if own and taught and own.vocab_size > max(teacher.vocab_size, taught.vocab_size):
         raise ConfigError(
             f"The student's tokenizer has {own.vocab_size} tokens, but the teacher has "
             f"vocab_size={teacher.vocab_size}. The two models must share one tokenizer."

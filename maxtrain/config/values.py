@@ -218,7 +218,7 @@ def _example_item(key: Key) -> Any:
 
 
 def _teachers_keys(value: Any) -> dict[str, Any]:
-    given = _mapping("teacher_overrides", value)
+    given = _with_dotted_names(_mapping("teacher_overrides", value))
     for name in given:
         if name.partition(".")[0] in _NOT_FOR_A_TEACHER:
             raise ConfigError(f"teacher_overrides takes no {name}: the teacher shares the run's own.")

@@ -14,6 +14,7 @@ from maxtrain.config.teacher import teacher_config
 from maxtrain.objectives.heads import divergence
 from maxtrain.objectives.language import balance_loss
 from maxtrain.objectives.next_token import NextToken
+from maxtrain.runtime import process
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class Distillation(NextToken):
 
     def __init__(self, config: Config):
         super().__init__(config)
-        teacher = teacher_config(config)
+        teacher, notices = teacher_config(config)
+        for notice in notices:
+            process.warn(notice)
         if not config.dry_run:
             tokenizer_choice.check_shared(config, teacher)
         self.format.id_limit = teacher.vocab_size

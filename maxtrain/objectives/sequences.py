@@ -47,6 +47,9 @@ class SequenceObjective(Objective):
         sequences = jnp.maximum(batch["segment_ids"].any(-1).sum(), 1)
         return balance_loss(layers, self.load_balance_loss_weight, sequences) * self.count(batch) / count
 
+    def targets(self, batch: Batch) -> Array:
+        return jnp.count_nonzero(batch["loss_weights"])
+
     def metrics(self, sums: Sums) -> dict[str, Array]:
         return routing_metrics(sums)
 

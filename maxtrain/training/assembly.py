@@ -102,6 +102,7 @@ def objective_for(config: Config, own: Any = None) -> Objective:
             f"data_format={config.data_format} lacks {', '.join(missing)}, "
             f"which the objective {type(objective).__name__} reads."
         )
+    format.id_limit = format.id_limit or objective.format.id_limit
     objective = copy.copy(objective)
     objective.format = format
     return objective

@@ -64,7 +64,7 @@ class Evaluator:
             raise self._empty()
         means = jax.tree.map(lambda total: total / totals["count"], totals["sums"])
         scores = self._objective.evaluation(float(totals["loss"] / totals["count"]), means)
-        return scores | {"targets": totals["count"].item(), "documents": totals["documents"].item()}
+        return scores | {"targets": totals["targets"].item(), "documents": totals["documents"].item()}
 
     def _layout(self, mesh: Mesh, rows: int) -> BatchLayout:
         fields = dict(self._objective.format.fields)
@@ -106,7 +106,8 @@ class Evaluator:
             **self._companions.bind(companions, self.blueprint, weights),
         }
         loss, sums = self._objective.with_room(room).loss(models, rows, None, jnp.ones((), jnp.int32))
-        return {"loss": loss, "sums": sums, "count": self._objective.count(rows), "documents": documents}
+        counts = {"count": self._objective.count(rows), "targets": self._objective.targets(rows)}
+        return {"loss": loss, "sums": sums, "documents": documents, **counts}
 
     def _empty(self) -> DataError:
         return DataError(f"There is nothing to predict in {describe_data(self._config, evaluation=True)}.")

@@ -52,6 +52,7 @@ def test_the_command_line_changes_one_key_of_a_group_and_keeps_the_others(tmp_pa
         ("teacher_overrides.hf_modle=x", "teacher_overrides: Unknown key hf_modle. Did you mean hf_model"),
         ("teacher_overrides.plugins=x.py", "takes no plugins"),
         ("teacher_overrides.hf_access_token=secret", "takes no hf_access_token"),
+        ("teacher_overrides.student_overrides.hf_access_token=secret", "takes no hf_access_token"),
         ("use_dpo=true objective=grpo", "Keep one"),
     ],
 )

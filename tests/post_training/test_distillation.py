@@ -46,7 +46,7 @@ def test_the_loss_and_gradients_of_two_microbatches_are_the_formulas_at_that_ste
     rows = {name: values.reshape(4, -1) for name, values in batch.items()}
     real = rows["segment_ids"] != 0
     taught = jax.nn.log_softmax(
-        load_model(teacher_config(config))(jnp.minimum(rows["inputs"], 279)) / temperature
+        load_model(teacher_config(config)[0])(jnp.minimum(rows["inputs"], 279)) / temperature
     )
 
     def plain(weights):
@@ -113,13 +113,17 @@ def test_another_tokenizer_is_refused(teacher):
 )
 def test_what_cannot_run_is_refused_with_its_config(line, message):
     with pytest.raises(MaxtrainError, match=message):
-        pyconfig.initialize(["test", "distillation.yml", *line.split()])
+        teacher_config(pyconfig.initialize(["test", "distillation.yml", *line.split()]))
+
+
+def test_a_student_is_loaded_without_its_teacher(teacher):
+    keys = {"load_parameters_path": teacher, "teacher_overrides.hf_model": "/gone"}
+    assert load_model(pyconfig.initialize(["test", "distillation.yml"], **keys)).spec.vocab_size == 280
 
 
 def test_a_rehearsal_has_a_random_teacher_and_says_so():
     line = ["tiny=true", "teacher_overrides.model_name=mixtral-8x7b", "teacher_overrides.steps=3"]
-    config, notices = pyconfig.resolve(["test", "distillation.yml", *line], **MICRO)
-    taught = teacher_config(config)
+    taught, notices = teacher_config(pyconfig.initialize(["test", "distillation.yml", *line], **MICRO))
     assert (taught.num_experts, taught.base_emb_dim, taught.vocab_size) == (8, 128, 300)
     assert notices[-2:] == [
         "teacher_overrides names no weights, so the teacher's are random.",

@@ -1,5 +1,6 @@
 """DPO and its relatives, against a loop over the pairs and against TRL."""
 
+import json
 import math
 
 import jax
@@ -13,7 +14,7 @@ from maxtrain.evaluate import evaluate
 from maxtrain.objectives import sequences
 from maxtrain.objectives.dpo import ALGORITHMS, DpoSettings, Pairs
 from maxtrain.train import train
-from tests.post_training.support import TEMPLATES, turns, untagged, write_model, write_records
+from tests.post_training.support import TEMPLATES, chat_tokenizer, turns, untagged, write_model, write_records
 from tests.support import micro, read_metrics, run_on_devices, train_step
 
 BETA, SMOOTHING, LAMBDA, GAMMA = 0.7, 0.1, 0.3, 0.4
@@ -153,7 +154,10 @@ def test_the_reference_stays_the_starting_model_wherever_the_run_is_taken_up(tmp
 
     before = evaluate(dpo_config(tmp_path))
     after = evaluate(dpo_config(tmp_path, hf_model="", load_parameters_path=tmp_path / "whole"))
-    assert (before["loss"], before["targets"]) == (pytest.approx(math.log(2)), 5)
+    assert (before["loss"], before["documents"]) == (pytest.approx(math.log(2)), 5)
+    rows = map(json.loads, (tmp_path / "pairs.jsonl").read_text().splitlines())
+    replies = [row[side][0]["content"] for row in rows for side in ("chosen", "rejected")]
+    assert before["targets"] == sum(len(chat_tokenizer().encode(reply)) + 1 for reply in replies)
     assert after["loss"] < 0.6 and after["reward_accuracy"] == 1
 
     write_model(tmp_path / "model", seed=1)
