@@ -22,7 +22,10 @@ _SHAREGPT_ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
-_SPELLS_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
+# What pandas writes for a list of messages in a CSV cell. It is refused, or it would be trained as text.
+_PYTHON_MESSAGES = re.compile(
+    r"\[\{(?=.*'(role|from)': '(system|user|assistant|human|gpt)')'.*\}\]", re.DOTALL
+)
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
@@ -37,9 +40,21 @@ def read_text_or_messages(value: Any, column: str) -> str | list[Message]:
     """For a column that may hold either, such as `prompt` or `chosen`."""
     if isinstance(value, dict):
         return [_read_message(value, column)]
-    if isinstance(value, list) or (isinstance(value, str) and _SPELLS_MESSAGES.match(value)):
+    is_python = isinstance(value, str) and _PYTHON_MESSAGES.fullmatch(value)
+    if isinstance(value, list) or spells_messages(value) or is_python:
         return read_messages(value, column)
     return read_text(value, column)
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether it is the JSON text of a list whose items each have a known role, and content or calls."""
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return False
+    try:
+        listed = json.loads(value)
+    except json.JSONDecodeError:
+        return False
+    return bool(listed) and all(_is_message(item) for item in listed)
 
 
 def read_text(value: Any, column: str) -> str:
@@ -68,6 +83,14 @@ def from_json(value: Any, name: str) -> Any:
         return json.loads(value)
     except json.JSONDecodeError as error:
         raise ValueError(f"{name} must be JSON ({error.msg}), not {value!r:.60}") from None
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    speaker = str(value.get("role") or value.get("from")).strip().lower()
+    has_body = any(name in value for name in ("content", "value", "tool_calls", "function_call"))
+    return has_body and speaker in (*_ROLES, *_SHAREGPT_ROLES)
 
 
 def _read_message(value: Any, name: str) -> Message:

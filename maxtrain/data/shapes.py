@@ -25,7 +25,8 @@ Turns = str | list[Message]  # Text that no template touches, or messages.
 
 _WHOLE_CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "problem", "query")
-_REPLIES = ("completion", "answer", "output", "response", "solution")
+_ANSWERS = ("answer", "output", "response", "solution")  # A string in these is text, whatever it spells.
+_REPLIES = ("completion", *_ANSWERS)
 _INSTRUCTION_INPUTS = ("input", "context")
 _SYSTEM_PROMPTS = ("system", "system_prompt")
 
@@ -52,7 +53,7 @@ def read_conversation(record: Mapping[str, Any], columns: Sequence[str] = ()) ->
     names = _named(found, columns) or _conversation_columns(found)
     if len(names) == 1:
         return _conversation(found, [], read_messages(found[names[0]], names[0]))
-    reply = read_text_or_messages(found[names[-1]], names[-1])
+    reply = _reply_in(found, names[-1], names[0])
     is_plain = names == ["prompt", "completion"] and isinstance(reply, str)
     return _joined(found, _prompt_in(found, names[:-1], is_plain), reply)
 
@@ -185,6 +186,18 @@ def _prompt_in(found: Columns, names: Sequence[str], is_plain: bool) -> Turns:
     if is_plain and not _first_of(found, (*_SYSTEM_PROMPTS, "tools")):
         return text
     return [*_history(found), {"role": "user", "content": text}]
+
+
+def _reply_in(found: Columns, name: str, prompt_name: str) -> Turns:
+    """After a prompt of text, a string that spells a dialogue is what the model is to write."""
+    value = found[name]
+    if isinstance(value, str) and name in _ANSWERS:
+        return value
+    reply = read_text_or_messages(value, name)
+    if isinstance(value, str) and isinstance(reply, list) and reply[0]["role"] != "assistant":
+        prompt = read_text_or_messages(found[prompt_name], prompt_name)
+        return value if isinstance(prompt, str) else reply
+    return reply
 
 
 def _history(found: Columns) -> list[Message]:

@@ -182,3 +182,11 @@ def test_a_malformed_row_of_a_table_is_named_by_the_line_on_which_it_starts(tmp_
     config = sft_config(dataset_path=tmp_path / "a.csv")
     with pytest.raises(DataError, match="line 12: messages must be JSON"):
         survey_data(config, ChatFormat(config), chat_tokenizer())
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"name": "Ann", "role": "engineer"}]', '[{"from": "NYC"', json.dumps(ROUND)]
+)
+def test_a_reply_that_is_json_stays_text(text):
+    assert read_conversation({"instruction": "Q", "output": text}).messages == turns("Q", text)
+    assert read_conversation({"prompt": "Q", "completion": text}) == Completion("Q", text)
