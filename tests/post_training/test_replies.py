@@ -262,3 +262,13 @@ def test_a_pair_trains_its_last_replies_by_the_rule_of_conversations():
         targets[weights == 1] for targets, weights in zip(row["targets"], row["loss_weights"], strict=True)
     ]
     assert [format.tokenizer.spell(ids.tolist()) for ids in replies] == ["yes<|stop|>", "no<|stop|>"]
+
+
+def test_a_declared_stop_that_closes_every_reply_is_the_end_of_turn():
+    chatml = untagged(TEMPLATES["chatml"])
+    record = {"messages": turns("Q", "A", "R", "B")}
+    format = ready(chatml.replace("m.content + '<|stop|>'", "m.content + '<|stop|></s>'"))
+    assert trained(format, record) == ["A<|stop|></s>", "B<|stop|></s>"]
+    assert format.tokenizer.stop_ids == {EOS}
+    only_at_the_end = ready(chatml + "{% if not add_generation_prompt %}</s>{% endif %}")
+    assert trained(only_at_the_end, record) == ["A<|stop|>", "B<|stop|>"]

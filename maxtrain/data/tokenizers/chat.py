@@ -96,9 +96,10 @@ class ChatTemplate:
         template = self._template_for(tools)
         if template not in self._turn_ends:
             reply = {"role": "assistant", "content": _PROBE}
-            at_end = self._token_after_probe(template, [_QUESTION, reply])
-            within = self._token_after_probe(template, [_QUESTION, reply, _QUESTION])
-            known = [index for index in (at_end, within, self.tokenizer.eos_id) if index is not None]
+            at_end = self._ids_after_probe(template, [_QUESTION, reply])
+            within = self._ids_after_probe(template, [_QUESTION, reply, _QUESTION])
+            ends = [*self._ends_among(at_end, within), self.tokenizer.eos_id]
+            known = [index for index in ends if index is not None]
             self._turn_ends[template] = TurnEnds(
                 self.tokenizer.stop_ids | set(known), next(iter(known), None)
             )
@@ -109,14 +110,27 @@ class ChatTemplate:
         lasts = [self.turn_ends(tools).last for tools in (None, [_TOOL])]
         return sorted({index for index in lasts if index is not None})
 
-    def _token_after_probe(self, template: str, messages: Messages) -> int | None:
+    def _ends_among(self, at_end: list[int], within: list[int]) -> list[int | None]:
+        """Of the ids after a last reply and after a middle one, those that end the turn.
+
+        What both start with closes every reply: it holds no header, and no EOS that ends only the whole
+        text. An id there that stops the model is the end, even if another special token comes first.
+        """
+        for one, other in zip(at_end, within, strict=False):
+            if one != other:
+                break
+            if one in self.tokenizer.stop_ids:
+                return [one]
+        return [self.tokenizer.first_control_token(ids) for ids in (at_end, within)]
+
+    def _ids_after_probe(self, template: str, messages: Messages) -> list[int]:
         tools = None if template == self.tokenizer.chat_template else [_TOOL]
         try:
             text = self._run(template, messages, tools).text
         except TemplateError:
-            return None
+            return []
         closing = text.partition(_PROBE)[2].partition(_QUESTION["content"])[0]
-        return self.tokenizer.first_control_token(self.tokenizer.encode_rendered(closing).ids)
+        return self.tokenizer.encode_rendered(closing).ids
 
     def _call_style(self, template: str) -> _CallStyle:
         """The first in which the template writes a call, neither escaped twice nor as Python shows it."""
