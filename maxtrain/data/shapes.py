@@ -15,8 +15,9 @@ from maxtrain.data.messages import (
     read_text,
     read_text_or_messages,
     read_tools,
+    spells_messages,
 )
-from maxtrain.data.readers.shards import ArrowRecord
+from maxtrain.data.readers.shards import ArrowRecord, warn_once
 
 __all__ = ["Completion", "Conversation", "find_prompt", "read_conversation", "read_pair", "read_prompt"]
 
@@ -54,7 +55,7 @@ def read_conversation(record: Mapping[str, Any], columns: Sequence[str] = ()) ->
     if len(names) == 1:
         return _conversation(found, [], read_messages(found[names[0]], names[0]))
     reply = _reply_in(found, names[-1], names[0])
-    is_plain = names == ["prompt", "completion"] and isinstance(reply, str)
+    is_plain = (names[0], names[-1]) == ("prompt", "completion") and isinstance(reply, str)
     return _joined(found, _prompt_in(found, names[:-1], is_plain), reply)
 
 
@@ -72,7 +73,14 @@ def read_pair(
     is_plain = isinstance(chosen, str) and not set(prompt_names) & set(_PROMPTS[1:])
     prompt = _prompt_in(found, prompt_names, is_plain) if prompt_names else None
     if prompt is None or _repeats(prompt, chosen):
+        if isinstance(prompt, list) and isinstance(chosen, list) and isinstance(rejected, list):
+            chosen, rejected = _with_opening(prompt, chosen), _with_opening(prompt, rejected)
         shared = _shared_length(chosen, rejected)
+        if prompt is None and not shared:
+            raise ValueError(
+                f"the columns {sorted(found)} hold no prompt, and {names[-2]} and {names[-1]} begin with "
+                "nothing in common; name all three with train_data_columns or eval_data_columns"
+            )
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
     return _joined(found, prompt, chosen), _joined(found, prompt, rejected)
 
@@ -88,6 +96,8 @@ def read_prompt(record: Mapping[str, Any], columns: Sequence[str] = ()) -> Conve
         raise ValueError(
             f"there is no column {_either((*_WHOLE_CONVERSATIONS[:2], *_PROMPTS))}, only {sorted(found)}"
         )
+    if names[0] == "prompt":  # It is whole, and other columns may be meant for a reward.
+        names = names[:1]
     prompt = _prompt_in(found, names, is_plain=names == ["prompt"])
     if isinstance(prompt, str):
         return prompt
@@ -152,8 +162,25 @@ def _first_of(found: Columns, names: Sequence[str]) -> list[str]:
 
 def _prompt_columns(found: Columns, candidates: Sequence[str]) -> list[str]:
     names = _first_of(found, candidates) or [name for name in candidates[:1] if found.get(name) == ""]
-    if names == ["instruction"]:
-        names += _first_of(found, _INSTRUCTION_INPUTS)
+    if names and names[0] not in _WHOLE_CONVERSATIONS:
+        names += _input_columns(found, names[0])
+    return names
+
+
+def _input_columns(found: Columns, prompt_name: str) -> list[str]:
+    """The columns whose text is joined to the prompt's."""
+    prompt = found[prompt_name]
+    is_text = isinstance(prompt, str) and not spells_messages(prompt)
+    names = []
+    for name in _INSTRUCTION_INPUTS:
+        if name == prompt_name or not _first_of(found, [name]):
+            continue
+        if prompt_name == "instruction":
+            names.append(name)
+        elif not is_text or not isinstance(found[name], str):
+            warn_once(f"The column {name} is not read: it is joined to {prompt_name} only if both are text.")
+        elif found[name] not in prompt:  # Some sets give the finished prompt beside its parts.
+            names.append(name)
     return names
 
 
@@ -217,6 +244,16 @@ def _repeats(prompt: Turns, side: Turns) -> bool:
     if isinstance(prompt, str) or isinstance(side, str):
         return False
     return side[0]["role"] in ("system", "user") and prompt[-1]["role"] != "assistant"
+
+
+def _with_opening(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """A side that repeats the prompt, with the prompt's first messages if it leaves those out."""
+    for start in range(len(prompt)):
+        if prompt[start:] == side[: len(prompt) - start]:
+            return [*prompt[:start], *side]
+    if prompt[0]["role"] == "system" and side[0]["role"] != "system":
+        return [prompt[0], *side]
+    return side
 
 
 def _shared_length(chosen: Turns, rejected: Turns) -> int:

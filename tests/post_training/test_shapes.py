@@ -190,3 +190,15 @@ def test_a_malformed_row_of_a_table_is_named_by_the_line_on_which_it_starts(tmp_
 def test_a_reply_that_is_json_stays_text(text):
     assert read_conversation({"instruction": "Q", "output": text}).messages == turns("Q", text)
     assert read_conversation({"prompt": "Q", "completion": text}) == Completion("Q", text)
+
+
+def test_no_part_of_a_prompt_is_lost():
+    with pytest.raises(ValueError, match=r"Prompt_text.*hold no prompt"):
+        read_pair({"Prompt_text": "Q", "chosen": "yes", "rejected": "no"})
+    for prompt in [SYSTEM], [SYSTEM, ROUND[0]]:
+        chosen, _ = read_pair({"prompt": prompt, "chosen": ROUND, "rejected": turns("Q", "B")})
+        assert (chosen.messages, chosen.prompt_messages) == ([SYSTEM, *ROUND], 2)
+    joined = turns("Q\n\nR", "A")
+    assert read_conversation({"question": "Q", "context": "R", "answer": "A"}).messages == joined
+    assert read_conversation({"prompt": "Q", "input": "R", "output": "A"}).messages == joined
+    assert read_conversation({"prompt": "Q R", "input": "R", "completion": "A"}) == Completion("Q R", "A")
