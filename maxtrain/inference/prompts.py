@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from maxtrain.data.messages import spells_messages
 from maxtrain.data.readers.files import open_file
 from maxtrain.data.readers.shards import reading
 from maxtrain.data.shapes import Conversation, read_prompt
@@ -64,8 +65,12 @@ def _read_records(path: str) -> list[Prompt]:
 
 
 def _prompt_in(record: Mapping[str, Any]) -> Prompt:
-    if isinstance(record.get("prompt"), int | float):
-        raise ValueError(f"prompt must be text or a list of messages, not {record['prompt']}")
+    """Text under `prompt` is the whole prompt, whatever other columns the record has."""
+    prompt = record.get("prompt")
+    if isinstance(prompt, str) and not spells_messages(prompt):
+        return prompt
+    if isinstance(prompt, int | float):
+        raise ValueError(f"prompt must be text or a list of messages, not {prompt}")
     return read_prompt(record)
 
 

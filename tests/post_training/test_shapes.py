@@ -10,6 +10,7 @@ from maxtrain.data.conversations import ChatFormat
 from maxtrain.data.loader import evaluation_batches, survey_data
 from maxtrain.data.shapes import Completion, read_conversation, read_pair, read_prompt
 from maxtrain.errors import DataError
+from maxtrain.inference.prompts import read_prompts
 from tests.data.support import assert_same, write_rows
 from tests.post_training.support import TEMPLATES, chat_tokenizer, sft_config, turns, write_records
 
@@ -202,3 +203,9 @@ def test_no_part_of_a_prompt_is_lost():
     assert read_conversation({"question": "Q", "context": "R", "answer": "A"}).messages == joined
     assert read_conversation({"prompt": "Q", "input": "R", "output": "A"}).messages == joined
     assert read_conversation({"prompt": "Q R", "input": "R", "completion": "A"}) == Completion("Q R", "A")
+
+
+def test_text_under_prompt_is_decoded_as_it_is_whatever_is_beside_it(tmp_path):
+    extras = [{"system": "S"}, {"tools": "none"}, {"messages": ROUND}, {"input": "R"}]
+    path = write_records(tmp_path / "a.jsonl", [{"prompt": "P", **extra} for extra in extras])
+    assert read_prompts(str(path)) == ["P"] * len(extras)
