@@ -78,7 +78,8 @@ class _ReplyFinder:
     def _find_reply(self, index: int) -> range:
         """Its tokens. They reach one past the text's if the template leaves the last reply open."""
         written = self._find_marked(index, _marked(self._messages[index]))
-        prompt_end = self._prompt_end(index)
+        prompt = self._prompt(index)
+        prompt_end = len(prompt) if prompt is not None and self._text.startswith(prompt) else None
         if written is None:
             if prompt_end is None or "tool_calls" not in self._messages[index]:
                 raise ValueError(f"the chat template leaves out the reply in message {index + 1}")
@@ -93,7 +94,9 @@ class _ReplyFinder:
             starts = [first for first, stop in self._blocks if first <= written.stop and stop >= start]
             if not starts:
                 return range(0)  # The template's author leaves this reply out.
-            start = starts[0] if prompt_end is None else max(start, starts[0])
+            if prompt_end is None:  # The tag may hold the header, which the generation prompt also has.
+                start = min(_shared_length(self._text, prompt or ""), written.start)
+            start = max(start, starts[0])
         return range(bisect.bisect_right(self._ends, start), self._turn_end(index, written.stop))
 
     def _find_marked(self, index: int, marked: Message) -> range | None:
@@ -122,13 +125,12 @@ class _ReplyFinder:
             "generation prompt. Name a template that has {% generation %} tags with chat_template_path"
         )
 
-    def _prompt_end(self, index: int) -> int | None:
-        """Where the earlier messages and the generation prompt end, if the text starts with them."""
+    def _prompt(self, index: int) -> str | None:
+        """The earlier messages and the generation prompt."""
         try:
-            prompt = self._render(self._messages[:index], add_generation_prompt=True)
+            return self._render(self._messages[:index], add_generation_prompt=True)
         except TemplateError:  # Some take no conversation that is empty, or that ends in a reply.
             return None
-        return len(prompt) if self._text.startswith(prompt) else None
 
     def _turn_end(self, index: int, written_end: int) -> int:
         """The token after the first end-of-turn token that follows the reply, before the next message."""

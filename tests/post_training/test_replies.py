@@ -272,3 +272,13 @@ def test_a_declared_stop_that_closes_every_reply_is_the_end_of_turn():
     assert format.tokenizer.stop_ids == {EOS}
     only_at_the_end = ready(chatml + "{% if not add_generation_prompt %}</s>{% endif %}")
     assert trained(only_at_the_end, record) == ["A<|stop|>", "B<|stop|>"]
+
+
+def test_a_tagged_header_is_not_trained_when_the_text_parts_from_the_generation_prompt():
+    format = ready(
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|stop|>{% else %}{% generation %}"
+        "<turn>[{{ m.reasoning_content }}]{{ m.content }}<|stop|>{% endgeneration %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>-{% endif %}"
+    )
+    messages = [ROUND[0], ROUND[1] | {"reasoning_content": "R"}]
+    assert trained(format, {"messages": messages}) == ["[R]A<|stop|>"]
