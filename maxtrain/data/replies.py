@@ -102,10 +102,13 @@ class _ReplyFinder:
     def _find_marked(self, index: int, marked: Message) -> range | None:
         """The characters that the markers in this version of a message stand for. None if they vanish."""
         text = self._render([*self._messages[:index], marked, *self._messages[index + 1 :]])
-        if _MARKER not in text:
+        if _MARKER in text:
+            before = text.partition(_MARKER)[0]
+            after = text.rpartition(_MARKER)[2]
+        elif self._blocks and text != self._text:
+            before = after = text  # A filter changed the marker. What differs shows which tag is meant.
+        else:
             return None
-        before = text.partition(_MARKER)[0]
-        after = text.rpartition(_MARKER)[2]
         start = _shared_length(self._text, before)
         stop = len(self._text) - _shared_length(self._text[start:][::-1], after[::-1])
         return range(start, stop)

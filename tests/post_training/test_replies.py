@@ -282,3 +282,12 @@ def test_a_tagged_header_is_not_trained_when_the_text_parts_from_the_generation_
     )
     messages = [ROUND[0], ROUND[1] | {"reasoning_content": "R"}]
     assert trained(format, {"messages": messages}) == ["[R]A<|stop|>"]
+
+
+def test_a_template_may_demand_a_system_turn_or_change_the_case_of_a_tagged_reply():
+    messages = [{"role": "system", "content": "S"}, *turns("Q", "a", "R", "maybe")]
+    demand = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    format = ready(demand + untagged(TEMPLATES["trimming"]))
+    assert trained(format, {"messages": messages}) == ["a<end_turn>", "maybe<end_turn>"]
+    format = ready(TEMPLATES["trimming"].replace("trim", "upper"))
+    assert trained(format, {"messages": messages}) == ["A<end_turn>", "MAYBE<end_turn>"]

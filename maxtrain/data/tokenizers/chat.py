@@ -1,5 +1,6 @@
 """Writes a conversation as the text that a chat model was trained on."""
 
+import contextlib
 import datetime
 import functools
 import json
@@ -27,7 +28,10 @@ _STOPPED_CLOCK = (
     "{{ date.text }}{% endmacro %}\n"
 )
 _QUESTION = {"role": "user", "content": "Question"}
+_SYSTEM = {"role": "system", "content": "System"}
 _PROBE = "MaxtrainProbe"
+# Up to the next question or the end. A template may change the case of both.
+_AFTER_PROBE = re.compile(rf"{_PROBE}(.*?)(?:{_QUESTION['content']}|\Z)", re.DOTALL | re.IGNORECASE)
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}
 
@@ -125,12 +129,15 @@ class ChatTemplate:
 
     def _ids_after_probe(self, template: str, messages: Messages) -> list[int]:
         tools = None if template == self.tokenizer.chat_template else [_TOOL]
-        try:
-            text = self._run(template, messages, tools).text
-        except TemplateError:
-            return []
-        closing = text.partition(_PROBE)[2].partition(_QUESTION["content"])[0]
-        return self.tokenizer.encode_rendered(closing).ids
+        closing = _AFTER_PROBE.search(self._probe(template, messages, tools))
+        return self.tokenizer.encode_rendered(closing[1]).ids if closing else []
+
+    def _probe(self, template: str, messages: Messages, tools: Tools) -> str:
+        """The text, with a system turn if the template demands one. Empty if it refuses either way."""
+        for attempt in (messages, [_SYSTEM, *messages]):
+            with contextlib.suppress(TemplateError):
+                return self._run(template, attempt, tools).text
+        return ""
 
     def _call_style(self, template: str) -> _CallStyle:
         """The first in which the template writes a call, neither escaped twice nor as Python shows it."""
@@ -145,10 +152,7 @@ class ChatTemplate:
         arguments = {"key": _PROBE}
         call = {"type": "function", "id": "abcde1234", "function": {"name": "probed", "arguments": arguments}}
         message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        try:
-            text = self._run(template, [_QUESTION, _in_style(message, style)], [_TOOL]).text
-        except TemplateError:
-            return False
+        text = self._probe(template, [_QUESTION, _in_style(message, style)], [_TOOL])
         is_garbled = str(arguments) in text or f'\\"{_PROBE}' in text
         return (_PROBE in text or "probed" in text) and not is_garbled
 
