@@ -50,18 +50,24 @@ class PreferenceFormat(ReplyFormat):
         sides = [self.tokenize(side) for side in read_pair(record, self.named_columns)]
         if not all(side.is_reply.any() for side in sides):
             return None
-        start = self._prompt_to_drop(sides)
-        fitted = [fit(ids[start:], is_reply[start:], self._length) for ids, is_reply in sides]
+        dropped = self._prompt_to_drop(sides)
+        fitted = [
+            fit(np.delete(ids, dropped), np.delete(is_reply, dropped), self._length)
+            for ids, is_reply in sides
+        ]
         if not all(side.ids.size for side in fitted):
             return None
-        return _PairRow([side._replace(is_cut=side.is_cut or start > 0) for side in fitted], self._length)
+        return _PairRow(
+            [side._replace(is_cut=side.is_cut or dropped.size > 0) for side in fitted], self._length
+        )
 
-    def _prompt_to_drop(self, sides: Sequence[Tokens]) -> int:
-        """As few tokens as make the pair fit, and the same from both sides."""
+    def _prompt_to_drop(self, sides: Sequence[Tokens]) -> np.ndarray:
+        """The places of as few tokens as make the pair fit, the same on both sides. A BOS stays."""
+        start = int(all(side.ids[0] == self.tokenizer.bos_id for side in sides))
         replies = [np.flatnonzero(side.is_reply) for side in sides]
         excess = max(reply[-1] for reply in replies) - self._length
-        spare = min(reply[0] for reply in replies) - self._max_prompt_length
-        return int(max(min(excess, spare), 0))
+        spare = min(reply[0] for reply in replies) - max(self._max_prompt_length, start)
+        return np.arange(start, start + min(excess, spare))
 
     def sequences_in(self, encoded: Any) -> Mapping[str, Fitted]:
         return encoded.sides if isinstance(encoded, _PairRow) else {}

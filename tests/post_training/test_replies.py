@@ -227,9 +227,9 @@ def test_a_long_conversation_keeps_its_start_and_one_with_no_target_keeps_nothin
     ("length", "most", "chosen", "rejected"),
     [
         (13, 2, "<s>abcdefgh[1234</s>]", "<s>abcdefgh[5</s>]"),
-        (11, 2, "bcdefgh[1234</s>]", "bcdefgh[5</s>]"),
-        (8, 6, "cdefgh[123]", "cdefgh[5</s>]"),
-        (6, -1, "fgh[1234]", "fgh[5</s>]"),
+        (11, 2, "<s>cdefgh[1234</s>]", "<s>cdefgh[5</s>]"),
+        (8, 6, "<s>defgh[123]", "<s>defgh[5</s>]"),
+        (6, -1, "<s>gh[1234]", "<s>gh[5</s>]"),
         (8, 100, None, None),
     ],
 )
