@@ -113,6 +113,8 @@ def _read_message(value: Any, name: str) -> Message:
         raise ValueError(f"{name} has the role {message['role']!r:.40}, not system, user, assistant or tool")
     if speaker == "function_call":
         message["tool_calls"] = message.pop("content", None)
+    if "function_call" in message and not message.get("tool_calls"):  # OpenAI's older spelling.
+        message["tool_calls"] = message.pop("function_call")
 
     if calls := _read_tool_calls(message.pop("tool_calls", None), f"{name}.tool_calls"):
         message["tool_calls"] = calls

@@ -209,3 +209,8 @@ def test_text_under_prompt_is_decoded_as_it_is_whatever_is_beside_it(tmp_path):
     extras = [{"system": "S"}, {"tools": "none"}, {"messages": ROUND}, {"input": "R"}]
     path = write_records(tmp_path / "a.jsonl", [{"prompt": "P", **extra} for extra in extras])
     assert read_prompts(str(path)) == ["P"] * len(extras)
+
+
+def test_a_legacy_function_call_is_a_tool_call():
+    legacy = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": '{"a": 1}'}}
+    assert read_conversation({"messages": [ROUND[0], legacy]}).messages[1] == call(a=1)
