@@ -84,7 +84,8 @@ class ReplyFormat(TemplateFormat):
                     "run. chat_template_path names another."
                 )
             tokens = replies.encode_conversation(self.template, found)
-        return tokens._replace(ids=in_vocabulary(tokens.ids, encoding.vocab_size))
+        limit = min(encoding.vocab_size, self.id_limit or encoding.vocab_size)
+        return tokens._replace(ids=in_vocabulary(tokens.ids, limit))
 
     @abc.abstractmethod
     def sequences_in(self, encoded: Any) -> Mapping[str, Fitted]:

@@ -291,3 +291,10 @@ def test_a_template_may_demand_a_system_turn_or_change_the_case_of_a_tagged_repl
     assert trained(format, {"messages": messages}) == ["a<end_turn>", "maybe<end_turn>"]
     format = ready(TEMPLATES["trimming"].replace("trim", "upper"))
     assert trained(format, {"messages": messages}) == ["A<end_turn>", "MAYBE<end_turn>"]
+
+
+def test_ids_past_the_formats_limit_are_refused():
+    format = ready(TEMPLATES["chatml"])
+    format.id_limit = 10
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        format.encode({"messages": ROUND})
