@@ -10,7 +10,7 @@ from ml_collections import FrozenConfigDict
 from maxtrain.data.loader import prepare_tokenizer
 from maxtrain.data.readers import builtin
 from maxtrain.data.tokenizers import TokenizerSettings, load_tokenizer, with_special_tokens
-from maxtrain.data.tokenizers.chat import render_chat
+from maxtrain.data.tokenizers.chat import ChatTemplate
 from maxtrain.errors import ConfigError, DataError
 from tests.data import support
 from tests.data.support import configure, pairs_in, train, write_jsonl
@@ -188,8 +188,8 @@ def test_a_chat_template_gets_the_messages_and_the_special_tokens(tmp_path):
       {% generation %}{{ message.role }}={{ message.content | tojson }};{% endgeneration %}
     {% endfor %}{% if add_generation_prompt and tools is none %}next={% endif %}"""
     tokenizer = with_template(tmp_path, template)
-    assert render_chat(tokenizer, CHAT, False) == '<s>user="<é>";assistant="b";'
-    assert render_chat(tokenizer, CHAT[:1], True) == '<s>user="<é>";next='
+    assert ChatTemplate(tokenizer).render(CHAT).text == '<s>user="<é>";assistant="b";'
+    assert ChatTemplate(tokenizer).render(CHAT[:1], add_generation_prompt=True).text == '<s>user="<é>";next='
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_chat_template_gets_the_messages_and_the_special_tokens(tmp_path):
 )
 def test_a_chat_template_that_is_missing_or_fails_is_reported(tmp_path, template, error, message):
     with pytest.raises(error, match=message):
-        render_chat(with_template(tmp_path, template), CHAT, True)
+        ChatTemplate(with_template(tmp_path, template)).render(CHAT)
 
 
 def test_importing_is_light_and_a_folder_with_a_chat_template_loads_neither_pytorch_nor_jax(tmp_path):
@@ -213,7 +213,7 @@ import sys, maxtrain.data.loader
 from maxtrain.data.tokenizers import chat, load_tokenizer
 print(*sys.modules)
 tokenizer = load_tokenizer(sys.argv[1])
-assert chat.render_chat(tokenizer, [], True) == "hi"
+assert chat.ChatTemplate(tokenizer).render([], add_generation_prompt=True).text == "hi"
 print(*sys.modules)
 """
     line = [sys.executable, "-c", code, tmp_path]
@@ -250,6 +250,6 @@ def test_a_hub_tokenizer_agrees_with_transformers(name, prose):
     assert (ours.eos_id, ours.chat_template) == (theirs.eos_token_id, theirs.chat_template)
     if ours.chat_template:
         expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
-        assert render_chat(ours, CHAT, True) == expected
+        assert ChatTemplate(ours).render(CHAT, add_generation_prompt=True).text == expected
     for text in TEXTS + prose:
         assert with_special_tokens(ours, ours.encode(text), None, None) == theirs(text).input_ids

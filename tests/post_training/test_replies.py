@@ -11,7 +11,7 @@ import pytest
 from maxtrain.data.conversations import ChatFormat
 from maxtrain.data.preferences import PreferenceFormat
 from maxtrain.data.tokenizers import load_tokenizer
-from maxtrain.data.tokenizers.chat import render_chat
+from maxtrain.data.tokenizers.chat import ChatTemplate
 from maxtrain.errors import ConfigError
 from tests.post_training.support import SPECIAL_TOKENS, TEMPLATES, chat_tokenizer, sft_config, turns, untagged
 
@@ -205,7 +205,7 @@ def test_the_day_that_a_template_sees_is_stored_with_the_run(tmp_path):
     tokenizer.adopt_chat(tokenizer.chat._replace(date="2024-07-06"))
     tokenizer.save(tmp_path)
     stored = ready(None, tokenizer=load_tokenizer(tmp_path)).tokenizer
-    assert render_chat(stored, ROUND, False) == "06 Jul 2024, 7Q"
+    assert ChatTemplate(stored).render(ROUND).text == "06 Jul 2024, 7Q"
 
 
 def test_bytes_get_a_plain_template_whose_special_tokens_are_single_ids():

@@ -14,7 +14,7 @@ from maxtrain.data.readers.shards import warn_once
 from maxtrain.data.tokenizers.kinds import Tokenizer
 from maxtrain.errors import ConfigError, DataError
 
-__all__ = ["ChatTemplate", "render_chat"]
+__all__ = ["ChatTemplate"]
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -204,14 +204,6 @@ class ChatTemplate:
         except UnicodeEncodeError:
             raise TemplateError("The text holds half of a surrogate pair, which no tokenizer takes") from None
         return Rendered(texts[0], blocks[0] if blocks else ())
-
-
-def render_chat(tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool) -> str:
-    """`messages`, each with a `role` and a `content`, through the tokenizer's chat template.
-
-    The text holds its own special tokens. With `add_generation_prompt` it ends where the reply starts.
-    """
-    return ChatTemplate(tokenizer).render(messages, add_generation_prompt=add_generation_prompt).text
 
 
 @functools.lru_cache(16)
