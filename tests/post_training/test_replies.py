@@ -11,7 +11,7 @@ import pytest
 from maxtrain.data.conversations import ChatFormat
 from maxtrain.data.preferences import PreferenceFormat
 from maxtrain.data.tokenizers import load_tokenizer
-from maxtrain.data.tokenizers.chat import render_chat
+from maxtrain.data.tokenizers.chat import ChatTemplate
 from maxtrain.errors import ConfigError
 from tests.post_training.support import SPECIAL_TOKENS, TEMPLATES, chat_tokenizer, sft_config, turns, untagged
 
@@ -205,7 +205,7 @@ def test_the_day_that_a_template_sees_is_stored_with_the_run(tmp_path):
     tokenizer.adopt_chat(tokenizer.chat._replace(date="2024-07-06"))
     tokenizer.save(tmp_path)
     stored = ready(None, tokenizer=load_tokenizer(tmp_path)).tokenizer
-    assert render_chat(stored, ROUND, False) == "06 Jul 2024, 7Q"
+    assert ChatTemplate(stored).render(ROUND).text == "06 Jul 2024, 7Q"
 
 
 def test_bytes_get_a_plain_template_whose_special_tokens_are_single_ids():
@@ -227,9 +227,9 @@ def test_a_long_conversation_keeps_its_start_and_one_with_no_target_keeps_nothin
     ("length", "most", "chosen", "rejected"),
     [
         (13, 2, "<s>abcdefgh[1234</s>]", "<s>abcdefgh[5</s>]"),
-        (11, 2, "bcdefgh[1234</s>]", "bcdefgh[5</s>]"),
-        (8, 6, "cdefgh[123]", "cdefgh[5</s>]"),
-        (6, -1, "fgh[1234]", "fgh[5</s>]"),
+        (11, 2, "<s>cdefgh[1234</s>]", "<s>cdefgh[5</s>]"),
+        (8, 6, "<s>defgh[123]", "<s>defgh[5</s>]"),
+        (6, -1, "<s>gh[1234]", "<s>gh[5</s>]"),
         (8, 100, None, None),
     ],
 )
@@ -262,3 +262,39 @@ def test_a_pair_trains_its_last_replies_by_the_rule_of_conversations():
         targets[weights == 1] for targets, weights in zip(row["targets"], row["loss_weights"], strict=True)
     ]
     assert [format.tokenizer.spell(ids.tolist()) for ids in replies] == ["yes<|stop|>", "no<|stop|>"]
+
+
+def test_a_declared_stop_that_closes_every_reply_is_the_end_of_turn():
+    chatml = untagged(TEMPLATES["chatml"])
+    record = {"messages": turns("Q", "A", "R", "B")}
+    format = ready(chatml.replace("m.content + '<|stop|>'", "m.content + '<|stop|></s>'"))
+    assert trained(format, record) == ["A<|stop|></s>", "B<|stop|></s>"]
+    assert format.tokenizer.stop_ids == {EOS}
+    only_at_the_end = ready(chatml + "{% if not add_generation_prompt %}</s>{% endif %}")
+    assert trained(only_at_the_end, record) == ["A<|stop|>", "B<|stop|>"]
+
+
+def test_a_tagged_header_is_not_trained_when_the_text_parts_from_the_generation_prompt():
+    format = ready(
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|stop|>{% else %}{% generation %}"
+        "<turn>[{{ m.reasoning_content }}]{{ m.content }}<|stop|>{% endgeneration %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>-{% endif %}"
+    )
+    messages = [ROUND[0], ROUND[1] | {"reasoning_content": "R"}]
+    assert trained(format, {"messages": messages}) == ["[R]A<|stop|>"]
+
+
+def test_a_template_may_demand_a_system_turn_or_change_the_case_of_a_tagged_reply():
+    messages = [{"role": "system", "content": "S"}, *turns("Q", "a", "R", "maybe")]
+    demand = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    format = ready(demand + untagged(TEMPLATES["trimming"]))
+    assert trained(format, {"messages": messages}) == ["a<end_turn>", "maybe<end_turn>"]
+    format = ready(TEMPLATES["trimming"].replace("trim", "upper"))
+    assert trained(format, {"messages": messages}) == ["A<end_turn>", "MAYBE<end_turn>"]
+
+
+def test_ids_past_the_formats_limit_are_refused():
+    format = ready(TEMPLATES["chatml"])
+    format.id_limit = 10
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        format.encode({"messages": ROUND})

@@ -10,6 +10,7 @@ from maxtrain.data.conversations import ChatFormat
 from maxtrain.data.loader import evaluation_batches, survey_data
 from maxtrain.data.shapes import Completion, read_conversation, read_pair, read_prompt
 from maxtrain.errors import DataError
+from maxtrain.inference.prompts import read_prompts
 from tests.data.support import assert_same, write_rows
 from tests.post_training.support import TEMPLATES, chat_tokenizer, sft_config, turns, write_records
 
@@ -182,3 +183,34 @@ def test_a_malformed_row_of_a_table_is_named_by_the_line_on_which_it_starts(tmp_
     config = sft_config(dataset_path=tmp_path / "a.csv")
     with pytest.raises(DataError, match="line 12: messages must be JSON"):
         survey_data(config, ChatFormat(config), chat_tokenizer())
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"name": "Ann", "role": "engineer"}]', '[{"from": "NYC"', json.dumps(ROUND)]
+)
+def test_a_reply_that_is_json_stays_text(text):
+    assert read_conversation({"instruction": "Q", "output": text}).messages == turns("Q", text)
+    assert read_conversation({"prompt": "Q", "completion": text}) == Completion("Q", text)
+
+
+def test_no_part_of_a_prompt_is_lost():
+    with pytest.raises(ValueError, match=r"Prompt_text.*hold no prompt"):
+        read_pair({"Prompt_text": "Q", "chosen": "yes", "rejected": "no"})
+    for prompt in [SYSTEM], [SYSTEM, ROUND[0]]:
+        chosen, _ = read_pair({"prompt": prompt, "chosen": ROUND, "rejected": turns("Q", "B")})
+        assert (chosen.messages, chosen.prompt_messages) == ([SYSTEM, *ROUND], 2)
+    joined = turns("Q\n\nR", "A")
+    assert read_conversation({"question": "Q", "context": "R", "answer": "A"}).messages == joined
+    assert read_conversation({"prompt": "Q", "input": "R", "output": "A"}).messages == joined
+    assert read_conversation({"prompt": "Q R", "input": "R", "completion": "A"}) == Completion("Q R", "A")
+
+
+def test_text_under_prompt_is_decoded_as_it_is_whatever_is_beside_it(tmp_path):
+    extras = [{"system": "S"}, {"tools": "none"}, {"messages": ROUND}, {"input": "R"}]
+    path = write_records(tmp_path / "a.jsonl", [{"prompt": "P", **extra} for extra in extras])
+    assert read_prompts(str(path)) == ["P"] * len(extras)
+
+
+def test_a_legacy_function_call_is_a_tool_call():
+    legacy = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": '{"a": 1}'}}
+    assert read_conversation({"messages": [ROUND[0], legacy]}).messages[1] == call(a=1)

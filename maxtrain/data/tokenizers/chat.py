@@ -1,5 +1,6 @@
 """Writes a conversation as the text that a chat model was trained on."""
 
+import contextlib
 import datetime
 import functools
 import json
@@ -13,7 +14,7 @@ from maxtrain.data.readers.shards import warn_once
 from maxtrain.data.tokenizers.kinds import Tokenizer
 from maxtrain.errors import ConfigError, DataError
 
-__all__ = ["ChatTemplate", "render_chat"]
+__all__ = ["ChatTemplate"]
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -27,7 +28,10 @@ _STOPPED_CLOCK = (
     "{{ date.text }}{% endmacro %}\n"
 )
 _QUESTION = {"role": "user", "content": "Question"}
+_SYSTEM = {"role": "system", "content": "System"}
 _PROBE = "MaxtrainProbe"
+# Up to the next question or the end. A template may change the case of both.
+_AFTER_PROBE = re.compile(rf"{_PROBE}(.*?)(?:{_QUESTION['content']}|\Z)", re.DOTALL | re.IGNORECASE)
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}
 
@@ -96,9 +100,10 @@ class ChatTemplate:
         template = self._template_for(tools)
         if template not in self._turn_ends:
             reply = {"role": "assistant", "content": _PROBE}
-            at_end = self._token_after_probe(template, [_QUESTION, reply])
-            within = self._token_after_probe(template, [_QUESTION, reply, _QUESTION])
-            known = [index for index in (at_end, within, self.tokenizer.eos_id) if index is not None]
+            at_end = self._ids_after_probe(template, [_QUESTION, reply])
+            within = self._ids_after_probe(template, [_QUESTION, reply, _QUESTION])
+            ends = [*self._ends_among(at_end, within), self.tokenizer.eos_id]
+            known = [index for index in ends if index is not None]
             self._turn_ends[template] = TurnEnds(
                 self.tokenizer.stop_ids | set(known), next(iter(known), None)
             )
@@ -109,14 +114,30 @@ class ChatTemplate:
         lasts = [self.turn_ends(tools).last for tools in (None, [_TOOL])]
         return sorted({index for index in lasts if index is not None})
 
-    def _token_after_probe(self, template: str, messages: Messages) -> int | None:
+    def _ends_among(self, at_end: list[int], within: list[int]) -> list[int | None]:
+        """Of the ids after a last reply and after a middle one, those that end the turn.
+
+        What both start with closes every reply: it holds no header, and no EOS that ends only the whole
+        text. An id there that stops the model is the end, even if another special token comes first.
+        """
+        for one, other in zip(at_end, within, strict=False):
+            if one != other:
+                break
+            if one in self.tokenizer.stop_ids:
+                return [one]
+        return [self.tokenizer.first_control_token(ids) for ids in (at_end, within)]
+
+    def _ids_after_probe(self, template: str, messages: Messages) -> list[int]:
         tools = None if template == self.tokenizer.chat_template else [_TOOL]
-        try:
-            text = self._run(template, messages, tools).text
-        except TemplateError:
-            return None
-        closing = text.partition(_PROBE)[2].partition(_QUESTION["content"])[0]
-        return self.tokenizer.first_control_token(self.tokenizer.encode_rendered(closing).ids)
+        closing = _AFTER_PROBE.search(self._probe(template, messages, tools))
+        return self.tokenizer.encode_rendered(closing[1]).ids if closing else []
+
+    def _probe(self, template: str, messages: Messages, tools: Tools) -> str:
+        """The text, with a system turn if the template demands one. Empty if it refuses either way."""
+        for attempt in (messages, [_SYSTEM, *messages]):
+            with contextlib.suppress(TemplateError):
+                return self._run(template, attempt, tools).text
+        return ""
 
     def _call_style(self, template: str) -> _CallStyle:
         """The first in which the template writes a call, neither escaped twice nor as Python shows it."""
@@ -131,10 +152,7 @@ class ChatTemplate:
         arguments = {"key": _PROBE}
         call = {"type": "function", "id": "abcde1234", "function": {"name": "probed", "arguments": arguments}}
         message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        try:
-            text = self._run(template, [_QUESTION, _in_style(message, style)], [_TOOL]).text
-        except TemplateError:
-            return False
+        text = self._probe(template, [_QUESTION, _in_style(message, style)], [_TOOL])
         is_garbled = str(arguments) in text or f'\\"{_PROBE}' in text
         return (_PROBE in text or "probed" in text) and not is_garbled
 
@@ -186,14 +204,6 @@ class ChatTemplate:
         except UnicodeEncodeError:
             raise TemplateError("The text holds half of a surrogate pair, which no tokenizer takes") from None
         return Rendered(texts[0], blocks[0] if blocks else ())
-
-
-def render_chat(tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool) -> str:
-    """`messages`, each with a `role` and a `content`, through the tokenizer's chat template.
-
-    The text holds its own special tokens. With `add_generation_prompt` it ends where the reply starts.
-    """
-    return ChatTemplate(tokenizer).render(messages, add_generation_prompt=add_generation_prompt).text
 
 
 @functools.lru_cache(16)
