@@ -120,7 +120,8 @@ def test_a_run_resumes_exactly_from_the_middle_of_a_round(keys, whole):
 def test_evaluate_gives_the_reward_that_the_run_measured(keys, whole):
     results = evaluate(rl(**keys, load_parameters_path=whole[0]))
     last = read_metrics(whole[0])[-1]
-    assert (results["reward"], results["targets"]) == (last["eval/reward"], 12)
+    assert results["reward"] == last["eval/reward"]
+    assert results["targets"] == pytest.approx(12 * results["completion_length"])
     assert results["loss"] == pytest.approx(last["eval/avg_loss"])
 
 
