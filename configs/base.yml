@@ -279,7 +279,7 @@ max_new_tokens: -1  # [> 0, or -1] Most tokens to generate; -1 fills `max_target
 max_prefill_predict_length: 64  # [> 0] The prompt length to compile for. A longer prompt gets a larger bucket.
 decode_sampling_strategy: "greedy"  # [greedy | weighted | topk | nucleus | composite] How the next token is chosen. `composite` applies top-k and then the nucleus, each if it is set.
 decode_sampling_temperature: 1.0  # [>= 0] Divides the logits before sampling.
-decode_sampling_top_k: 0  # [>= 0, or -1] topk and composite: sample among this many tokens; 0 or -1 is all.
+decode_sampling_top_k: 0  # [>= 0] topk and composite: sample among this many tokens. In composite, 0 is all.
 decode_sampling_nucleus_p: -1.0  # [> 0, <= 1, or -1] nucleus and composite: sample among the likeliest tokens that hold this much probability.
 quantize_kvcache: false  # Store the cache in 8 bits.
 kv_quant_axis: "heads_and_dkv"  # What shares one scale: all heads of a token, or one head (`dkv`).

@@ -17,11 +17,12 @@ _FEW_ELEMENTS = 2**20  # NumPy is done with so many long before a program could 
 def checksums_of(arrays: Mapping[str, Array]) -> ArraySums:
     """None for an array whose copies on different devices differ. All processes call this."""
     names = sorted(arrays)
-    dispatched = {name: _on_devices(arrays[name]) for name in names if not _suits_the_host(arrays[name])}
     own = []
     for name in names:
-        if name in dispatched:
-            own.append(_if_all_equal([shard.data.item() for shard in dispatched[name].addressable_shards]))
+        if not _suits_the_host(arrays[name]):
+            # One at a time: CPU devices can deadlock with many programs of collectives in flight.
+            copies = _on_devices(arrays[name]).addressable_shards
+            own.append(_if_all_equal([copy.data.item() for copy in copies]))
         else:
             x = np.asarray(arrays[name])
             own.append(checksum_on_host(x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)))

@@ -78,6 +78,9 @@ def pinned_keys(settings: WeightSettings) -> dict[str, Any]:
     model, stored = _named(settings)
     keys = _UNNAMED | {"init_weights_seed": settings.init_weights_seed, _RESTORE: ""}
     if stored:
+        # A run that began from the merged weights has no adapter of its own to say how to merge them.
+        keys |= {f"lora.{name}": value for name, value in vars(settings.adapter.lora).items()}
+        del keys["lora.enable_lora"]
         keys[_RESTORE] = str(stored.checkpoint.path if isinstance(stored, Saved) else stored.path)
     return keys | model.pinned() if model else keys
 

@@ -46,9 +46,12 @@ def brought_by_adapter(asked: Values) -> Values:
         return {}
     if not isinstance(source.stored, PeftFolder):
         return adapter_keys_of(source.stored.checkpoint.config)
+    brought: Values = {ENABLE: True}
     if source.stored.unties_head and asked.get("hf_model"):
-        return {ENABLE: True, "logits_via_embedding": False}
-    return {ENABLE: True}
+        brought["logits_via_embedding"] = False
+    if source.stored.has_tokenizer and not (asked.get("tokenizer_path") or asked.get("tokenizer_type")):
+        brought |= {"tokenizer_path": source.stored.name, "tokenizer_type": ""}
+    return brought
 
 
 def _check_is_adapter(name: str) -> None:
@@ -65,7 +68,7 @@ def adapter_keys_of(stored: Values) -> Values:
     return {key: stored[key] for key in (ENABLE, *ADAPTER_KEYS)} if stored.get(ENABLE) else {}
 
 
-def settled_adapter_keys(merged: Values, brought: Values, notices: list[str]) -> Values:
+def final_adapter_keys(merged: Values, brought: Values, notices: list[str]) -> Values:
     """The rank, alpha and modules that the run has. A stored adapter's cannot be changed."""
     stored = {key: brought[key] for key in (RANK, ALPHA, MODULES) if key in brought}
     as_written: Values = {}

@@ -11,8 +11,8 @@ from maxtrain.config.adapter import (
     RESTORE,
     adapter_keys_of,
     brought_by_adapter,
+    final_adapter_keys,
     implied_by_adapter,
-    settled_adapter_keys,
 )
 from maxtrain.config.notices import notices_for
 from maxtrain.config.presets import read_preset
@@ -58,7 +58,7 @@ def merged_config(
     merged |= rl.implied_values(merged, asked)
     if merged["steps"] == -1:
         merged["steps"] = merged["learning_rate_schedule_steps"]
-    merged |= settled_adapter_keys(merged, brought, notices)
+    merged |= final_adapter_keys(merged, brought, notices)
     merged["objective"] = _objective(merged, asked)
 
     config = freeze(merged)

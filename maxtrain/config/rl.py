@@ -76,10 +76,14 @@ def switched_off(c: Config) -> list[tuple[object, str, str]]:
     """Rows for `notices.py`: whether a feature is off, the words for that, and its keys."""
     is_grpo = c.objective == "grpo"
     own_keys = [key.name for key in all_keys().values() if key.section == "Reinforcement learning"]
+    strategy = c.decode_sampling_strategy
+    with_strategy = f"with decode_sampling_strategy={strategy}"
     implied_steps = c.num_batches * c.rl.num_iterations * c.num_epoch
     return [
         (not is_grpo, "without objective=grpo", " ".join(own_keys)),
         (is_grpo, "in GRPO", "packing max_segments_per_seq add_eos z_loss_multiplier use_sft"),
+        (is_grpo and strategy in ("weighted", "nucleus"), with_strategy, "decode_sampling_top_k"),
+        (is_grpo and strategy in ("weighted", "topk"), with_strategy, "decode_sampling_nucleus_p"),
         (c.steps != implied_steps, "beside steps", "num_batches"),
         (c.eval_steps > 0 and c.num_test_batches != 0, "beside eval_steps", "num_test_batches"),
         (c.reward_functions_path, "unless your own rewards read them", _BUILT_IN_REWARDS),

@@ -13,6 +13,8 @@ from maxtrain.runtime.secrets import is_harmless
 from maxtrain.runtime.text import override
 from maxtrain.settings import nested
 
+_NAMING_CODE = ("plugins", "reward_functions_path", "tasks_path")
+
 
 def to_dict(config: FrozenConfigDict) -> dict[str, Any]:
     """The keys of `base.yml`, in its order, then the registered ones. Possible secrets are left out.
@@ -33,14 +35,13 @@ def to_dict(config: FrozenConfigDict) -> dict[str, Any]:
 def to_yaml(config: FrozenConfigDict) -> str:
     """A config file that gives the same run again."""
     # The values are already shrunk, and shrinking again would undo the command line's overrides.
-    plain = to_dict(config) | {"tiny": False, "plugins": [], "reward_functions_path": ""}
+    plain = to_dict(config) | {"tiny": False}
     lines = []
-    if config.plugins:
-        plugins = override("plugins", json.dumps(list(config.plugins)))
-        lines.append(f"# A stored run never imports code. Add this to the command: {plugins}")
-    if config.reward_functions_path:
-        rewards = override("reward_functions_path", config.reward_functions_path)
-        lines.append(f"# A stored run never imports code. Add this to the command: {rewards}")
+    for name in _NAMING_CODE:
+        if value := plain[name]:
+            argument = override(name, json.dumps(value) if isinstance(value, list) else value)
+            lines.append(f"# A stored run never imports code. Add this to the command: {argument}")
+            plain[name] = all_keys()[name].default
     if hidden := [name for name, value in config.env.items() if not is_harmless(name, value)]:
         lines.append(f"# Left out of env, since they may be secret: {', '.join(hidden)}")
     return "\n".join([*lines, yaml.safe_dump(nested(plain), sort_keys=False, allow_unicode=True)])

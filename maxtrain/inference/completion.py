@@ -92,6 +92,8 @@ def _notices(config: Config, requests: Sequence[Request]) -> Iterator[str]:
     for key, readers in _READ_BY.items():
         if strategy not in readers and config[key] != all_keys()[key].default:
             yield f"{key} has no effect with decode_sampling_strategy={strategy}."
+    if config.stop_strings:
+        yield "stop_strings ends GRPO's completions, and has no effect on decode."
     fewest = min(request.limit for request in requests)
     if fewest < config.max_new_tokens:
         yield f"max_target_length={config.max_target_length} leaves room for only {fewest} new tokens."

@@ -44,7 +44,8 @@ class AdapterSpec(Settings):
         if not pattern:
             return set(projections)
         modules = [*projections, *routers]
-        kernels = [module + KERNEL for module in modules]
+        names_routers = "router" in pattern or "/gate" in pattern  # and not just `out`, which is in the word
+        kernels = [module + KERNEL for module in (modules if names_routers else projections)]
         found = names_matching(pattern, kernels, self.decoder_block)
         found |= names_matching(pattern, kernels, self.decoder_block, without_leaf=True)
         if not found:

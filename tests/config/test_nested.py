@@ -58,3 +58,10 @@ def test_the_command_line_changes_one_key_of_a_group_and_keeps_the_others(tmp_pa
 )
 def test_mistakes_are_named(line, message):
     assert message in refusal("base.yml", *line.split())
+
+
+def test_a_stored_config_names_no_code(tmp_path):
+    text = to_yaml(parse("base.yml", f"tasks_path={tmp_path}", "reward_functions_path=own.py"))
+    stored = yaml.safe_load(text)
+    assert (stored["tasks_path"], stored["reward_functions_path"]) == ("", "")
+    assert f"Add this to the command: tasks_path={tmp_path}" in text

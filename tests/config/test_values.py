@@ -105,10 +105,10 @@ def test_every_value_reads_back_from_each_way_of_writing_it():
             value = draw.random() < 0.5
             text = draw.choice([str, json.dumps, lambda x: str(x).upper()])(value)
         elif isinstance(key.default, int):
-            value = draw.randint(1, int(key.at_most or 2**32 - 1))
+            value = draw.randint(int(key.at_least or 1), int(key.at_most or 2**32 - 1))
             text = draw.choice(["{}", "{:_}", "{}.0", "+{}"]).format(value)
         elif isinstance(key.default, float):
-            value = draw.random() * 10 ** -draw.randrange(12)
+            value = draw.random() * (key.below or 1) * 10 ** -draw.randrange(12)
             text = draw.choice(["{!r}", "{:.17e}", "{:.17E}"]).format(value)
         elif isinstance(key.default, str):
             value = text = draw.choice(key.choices or ["1e5", "0x10", "off", "1_0", "12:30", "a b", "é"])

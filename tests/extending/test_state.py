@@ -186,8 +186,8 @@ def test_a_companion_stays_the_starting_model_across_a_resume_or_the_resume_is_r
     save_model(model, regression(tmp_path), tmp_path / "start")
     found = rows(2, load_parameters_path=tmp_path / "start")
     found += rows(4, load_parameters_path=(tmp_path / "start").rename(tmp_path / "moved"))
+    found += rows(5)  # The run knows where they are now.
     assert {row["learning/reference"] for row in found} == {found[0]["learning/model"]} == {7}
-    assert len({row["learning/model"] for row in found}) == 4
-    for keys in ({}, {"load_parameters_path": tmp_path / "run"}):
-        with pytest.raises(CheckpointError, match="reference has other weights"):
-            rows(5, **keys)
+    assert len({row["learning/model"] for row in found}) == 5
+    with pytest.raises(CheckpointError, match="reference has other weights"):
+        rows(6, load_parameters_path=tmp_path / "run")

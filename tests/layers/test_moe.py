@@ -95,8 +95,8 @@ def test_the_experts_multiply_through_their_linear_layers(path, monkeypatch):
     moe = build(**PATHS[path])
     project = Linear.project
 
-    def doubled(self, x, matmul, spread_bias):
-        return project(self, x, lambda x, kernel: matmul(x, 2 * kernel), spread_bias)
+    def doubled(self, x, matmul, *others):
+        return project(self, x, lambda x, kernel: matmul(x, 2 * kernel), *others)
 
     monkeypatch.setattr(Linear, "project", doubled)
     out, _ = jax.jit(lambda moe, x: moe(x, x, Tokens(None)))(moe, X)

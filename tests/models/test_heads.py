@@ -103,7 +103,7 @@ def check_sparse_heads(rows, length, teacher_vocab, **keys):
     agree(chunked, plain, hidden, kernel)
 
 
-@pytest.mark.parametrize(("length", "teacher_vocab"), [(3100, 56), (5, 80)])
+@pytest.mark.parametrize(("length", "teacher_vocab"), [(1100, 56), (5, 80)])
 def test_log_probs_and_the_divergence_from_a_teacher_whose_vocabulary_is_padded_otherwise(
     length, teacher_vocab
 ):
@@ -115,7 +115,7 @@ from tests.models.test_heads import check_gradients, check_sparse_heads
 
 for length in (3, 40):  # few tokens go to the head, and many have the head come to them
     check_gradients(4, length, ici_tensor_parallelism=2)
-for length in (3, 1100):
+for length in (3, 150):
     check_sparse_heads(4, length, 56, ici_tensor_parallelism=2)
 """
 

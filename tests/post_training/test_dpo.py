@@ -11,6 +11,7 @@ import pytest
 from maxtrain import pyconfig
 from maxtrain.errors import CheckpointError
 from maxtrain.evaluate import evaluate
+from maxtrain.export_hf import export_hf
 from maxtrain.objectives import sequences
 from maxtrain.objectives.dpo import ALGORITHMS, DpoSettings, Pairs
 from maxtrain.train import train
@@ -163,6 +164,26 @@ def test_the_reference_stays_the_starting_model_wherever_the_run_is_taken_up(tmp
     write_model(tmp_path / "model", seed=1)
     with pytest.raises(CheckpointError, match="reference has other weights"):
         train(dpo_config(tmp_path, run_name="parts", steps=9, **keys))
+
+
+@pytest.mark.slow
+def test_an_adapter_serves_as_a_peft_folder_with_its_template_and_merged_as_a_reference(tmp_path):
+    write_model(tmp_path / "model")
+    write_pairs(tmp_path / "pairs.jsonl", 4)
+    adapted = {"lora.enable_lora": True, "chat_template": TEMPLATES["trimming"], "warmup_steps_fraction": 0}
+    train(dpo_config(tmp_path, run_name="adapter", steps=1, **adapted))
+    from_run = {"hf_model": "", "load_parameters_path": tmp_path / "adapter"}
+    export_hf(dpo_config(tmp_path, export_dir=tmp_path / "peft", export_adapter=True, **from_run))
+    from_folder = evaluate(dpo_config(tmp_path, **{"lora.lora_restore_path": tmp_path / "peft"}))
+
+    train(
+        dpo_config(
+            tmp_path, run_name="merged", steps=1, learning_rate=0, **from_run, **{"lora.enable_lora": False}
+        )
+    )
+    merged = evaluate(dpo_config(tmp_path, hf_model="", load_parameters_path=tmp_path / "merged"))
+    assert merged["loss"] == pytest.approx(math.log(2))
+    assert merged["chosen_log_prob"] == pytest.approx(from_folder["chosen_log_prob"], abs=1e-4)
 
 
 def test_the_reference_holds_only_the_weights_that_are_trained():

@@ -66,6 +66,9 @@ def test_the_built_in_rewards():
         ("It costs 10-4, which is 6.", "6", 1),
         ("0.00001", 1e-5, 1),
         ("9" * 5000, "9", 0),
+        ("<answer>CO2</answer>", "H2O", 0),
+        ("<answer>5</answer>", "5 million", 0),
+        ("<answer>3 PM</answer>", "3 pm", 1),
         ("", "0", 0),
     ]
     completions = [Completion(Prompt([1], "", None, {"answer": truth}), text, []) for text, truth, _ in cases]

@@ -166,3 +166,9 @@ def test_an_engine_takes_the_weights_in_training_and_compiles_nothing_for_later_
     assert "Compiling" not in caplog.text
     assert abs(after.logits - before.logits).max() > 0.01
     np.testing.assert_allclose(after.logits[0], blueprint.bind(weights)(TOKENS)[0, -1], atol=1e-4)
+
+
+def test_a_pattern_for_attention_leaves_the_router_alone():
+    keys = {"lora.enable_lora": True, "lora.lora_module_path": "query|out"}
+    trained = train_step(micro(model_name="mixtral-8x7b", **keys)).state_shapes.trained
+    assert {name.split(".")[3] for name in trained} == {"query", "out"}

@@ -63,6 +63,11 @@ class PeftFolder:
         return read_header(self.path / TENSORS)
 
     @property
+    def has_tokenizer(self) -> bool:
+        """Trainers save one beside the adapter, with the chat template that it was trained on."""
+        return (self.path / "tokenizer.json").exists()
+
+    @property
     def unties_head(self) -> bool:
         """PEFT trains a copy of the embedding or of the head, and by default leaves the other as it is."""
         endings = (EMBEDDING.removeprefix("model"), f".{HEAD}")

@@ -96,7 +96,11 @@ class PeftReader:
                     self._parts[module] = parts
         used = {part.update.target for parts in self._parts.values() for part in parts}
         left_over = [update for update in self._updates.values() if update.target not in used]
-        self._problems += [f"{update.a.name} has no place in the model" for update in left_over]
+        for update in left_over:
+            problem = f"{update.a.name} has no place in the model"
+            if update.target.endswith(("lm_head", "embed_tokens")):
+                problem += " (updates of the embedding and the head are not built: merge them with PEFT)"
+            self._problems.append(problem)
 
     def _parts_of(self, module: str, place: Place, shape: tuple[int, ...]) -> list[_Part]:
         options = self._folder.options

@@ -51,7 +51,8 @@ def last_number(text: str) -> str | None:
 def is_same_answer(guess: str, truth: str) -> bool:
     """Numbers are compared by their exact values, and anything else as text without spaces or case."""
     value = value_of(truth)
-    if value is not None:
+    beside_the_number = _NUMBER.sub("", _plain(truth).rpartition("=")[2]).strip(" \n+$%.")
+    if value is not None and not beside_the_number:
         return value_of(guess) == value
     return _squeezed(guess) == _squeezed(truth)
 
