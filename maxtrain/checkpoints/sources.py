@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from maxtrain.models.blueprint import Blueprint
 
 SOURCE_KEYS = ("hf_model", "load_parameters_path", "load_full_state_path")
-_RESTORE = "lora.lora_restore_path"
+RESTORE = "lora.lora_restore_path"
 _UNNAMED: dict[str, Any] = dict.fromkeys((*SOURCE_KEYS, "hf_revision"), "")
 
 # Beside being sources, these can be an adapter's base. For that each also has:
@@ -76,12 +76,12 @@ def source_of_keys(settings: WeightSettings) -> WholeModel:
 def pinned_keys(settings: WeightSettings) -> dict[str, Any]:
     """The keys that name the same weights as `settings`, from any folder and at any later time."""
     model, stored = _named(settings)
-    keys = _UNNAMED | {"init_weights_seed": settings.init_weights_seed, _RESTORE: ""}
+    keys = _UNNAMED | {"init_weights_seed": settings.init_weights_seed, RESTORE: ""}
     if stored:
         # A run that began from the merged weights has no adapter of its own to say how to merge them.
         keys |= {f"lora.{name}": value for name, value in vars(settings.adapter.lora).items()}
         del keys["lora.enable_lora"]
-        keys[_RESTORE] = str(stored.checkpoint.path if isinstance(stored, Saved) else stored.path)
+        keys[RESTORE] = str(stored.checkpoint.path if isinstance(stored, Saved) else stored.path)
     return keys | model.pinned() if model else keys
 
 
@@ -105,7 +105,7 @@ def _named(settings: WeightSettings) -> tuple[HuggingFace | Saved | None, Saved 
         if not (run.name and run.is_adapter):
             continue
         if stored:
-            other = stored.key if isinstance(stored, Saved) else _RESTORE
+            other = stored.key if isinstance(stored, Saved) else RESTORE
             raise ConfigError(f"{key} and {other} each supply an adapter. Set only one.")
         stored = run
         settings = replace(settings, **{key: ""})  # type: ignore[arg-type]
@@ -129,7 +129,7 @@ def _whole_model(settings: WeightSettings) -> HuggingFace | Saved | None:
 def _restored_adapter(name: str) -> Saved | PeftFolder | None:
     if not name:
         return None
-    return PeftFolder(name) if is_peft_folder(name) else Saved(name, _RESTORE)
+    return PeftFolder(name) if is_peft_folder(name) else Saved(name, RESTORE)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.format import open_checkpoint
 from maxtrain.checkpoints.peft.folder import PeftFolder, is_peft_folder
-from maxtrain.checkpoints.sources import SOURCE_KEYS, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS, WeightSettings, weight_source
 from maxtrain.config import checks
 from maxtrain.config.schema import default_values
 from maxtrain.errors import CheckpointError, ConfigError
@@ -16,7 +16,7 @@ from maxtrain.settings import freeze
 
 Values = dict[str, Any]
 
-ENABLE, RESTORE = "lora.enable_lora", "lora.lora_restore_path"
+ENABLE = "lora.enable_lora"
 RANK, ALPHA, MODULES = "lora.lora_rank", "lora.lora_alpha", "lora.lora_module_path"
 # With `ENABLE`, they say which model an adapter's weights are part of.
 ADAPTER_KEYS = (RANK, ALPHA, MODULES, "lora.lora_weight_qtype", "lora.lora_tile_size")

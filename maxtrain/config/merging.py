@@ -5,10 +5,9 @@ from typing import Any
 from maxtrain.api import Config
 from maxtrain.checkpoints.format import latest_checkpoint
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
-from maxtrain.checkpoints.sources import SOURCE_KEYS
+from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS
 from maxtrain.config import checks, maxtext, rl, values
 from maxtrain.config.adapter import (
-    RESTORE,
     adapter_keys_of,
     brought_by_adapter,
     final_adapter_keys,

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxtrain.api import Config
-from maxtrain.checkpoints.sources import SOURCE_KEYS, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS, WeightSettings, weight_source
 from maxtrain.config import maxtext, values
-from maxtrain.config.adapter import RESTORE
 from maxtrain.config.merging import merged_config
 from maxtrain.config.schema import all_keys, default_values
 from maxtrain.config.weights import TOKENIZER_KEYS, brought_by_weights

@@ -7,6 +7,7 @@ from maxtrain.api import Config
 from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.sources import (
+    RESTORE,
     SOURCE_KEYS,
     Saved,
     WeightSettings,
@@ -15,7 +16,6 @@ from maxtrain.checkpoints.sources import (
     recorded_places,
     weight_source,
 )
-from maxtrain.config.adapter import RESTORE
 from maxtrain.errors import MaxtrainError
 from maxtrain.runtime import process
 from maxtrain.training.step import TrainStep

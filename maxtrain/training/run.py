@@ -2,10 +2,7 @@
 
 import contextlib
 import functools
-import itertools
-import json
 import math
-import signal
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,13 +13,10 @@ from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.config import tokenizer_choice, values
 from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.saving import to_dict, to_yaml
-from maxtrain.data.loader import describe_data
 from maxtrain.data.tokenizers import Tokenizer
-from maxtrain.errors import DataError, Interrupted, MaxtrainError
 from maxtrain.runtime import allocator, process
 from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 from maxtrain.runtime.paths import replace_file
-from maxtrain.runtime.text import override
 from maxtrain.tasks.scoring import scorer_for
 from maxtrain.training import agreement, provenance, resuming
 from maxtrain.training.assembly import OwnCode
@@ -36,15 +30,16 @@ from maxtrain.training.callbacks.rounds import RoundLog
 from maxtrain.training.callbacks.saving import Checkpointing, SavingSettings
 from maxtrain.training.callbacks.signals import StopOnSignal
 from maxtrain.training.callbacks.tasks import PeriodicTasks, Scores
+from maxtrain.training.closing import ClosingMessages, raise_failures
 from maxtrain.training.evaluation import Evaluator
 from maxtrain.training.feeds import LoaderFeed, OwnFeed, Position, RunFeed
-from maxtrain.training.loop import Ending, Loop
+from maxtrain.training.loop import Loop
 from maxtrain.training.prefetch import Prefetcher, Ready
 from maxtrain.training.programs import Programs
 from maxtrain.training.rollout_evaluation import evaluator_for
 from maxtrain.training.rollouts import RolloutFeed
 from maxtrain.training.rows import RowMaker
-from maxtrain.training.run_length import check_past_warmup, fitted_to_data
+from maxtrain.training.run_length import fitted_to_data
 from maxtrain.training.schedule import Schedule
 from maxtrain.training.starting_point import StartingPoint
 from maxtrain.training.step import Metrics, TrainStep
@@ -52,7 +47,6 @@ from maxtrain.training.summary import announce_survey, rollout_needs
 from maxtrain.training.task_run import checked_suite
 
 Closable = TypeVar("Closable", bound=Any)
-_SAMPLE_TOKENS = 100
 
 
 @dataclass
@@ -107,8 +101,15 @@ class Run:
             steps_done, loss = row["step"] + 1, row["learning/loss"]
         else:
             steps_done, loss = self.start.step, self.start.checkpoint and self.start.checkpoint.loss
-        _raise_failures(callbacks)
-        self._report_ending(ending, steps_done, signals.received)
+        raise_failures(callbacks)
+        messages = ClosingMessages(
+            self.config,
+            self.folder,
+            self._tokenizer,
+            has_own_feed=self.own.feed is not None,
+            follows_schedule=self.step.optimizer.rule.follows_schedule,
+        )
+        messages.report(ending, steps_done, signals.received)
         return {"steps": steps_done, "loss": loss, **figures, **counts}
 
     def _closing(self, thing: Closable) -> Closable:
@@ -269,62 +270,3 @@ class Run:
         batches = Prefetcher(self.step.batch, self.step.objective, self.step.blueprint.run)
         batches.start(feed.read)
         return Loop(dispatch, to_row, batches, callbacks, state, feed.read_ahead, feed.has_ended)
-
-    def _report_ending(self, ending: Ending, steps_done: int, own_signal: int) -> None:
-        config = self.config
-        if number := max(process.gather(own_signal)):
-            message = f"Stopped by {signal.Signals(number).name} after step {steps_done - 1}."
-            if config.enable_checkpointing:
-                message += f" It is saved; resume with {override('run_name', self.folder.name)}"
-            raise Interrupted(message, number)
-        if ending is Ending.END_OF_DATA:
-            self._report_end_of_data(steps_done)
-        elif ending is Ending.STOP_REQUEST:
-            process.say(f"A callback stopped the run, short of steps={config.steps}.")
-
-        process.say(f"Finished {steps_done} steps. The results are in {self.folder.path}")
-        has_tokenizer = self._tokenizer or (config.tokenizer_path and config.dataset_type != "synthetic")
-        if config.enable_checkpointing and has_tokenizer:
-            process.say(f"To sample from it: {_sampling_command(config, self.folder, self._tokenizer)}")
-
-    def _report_end_of_data(self, steps_done: int) -> None:
-        config = self.config
-        is_own = self.own.feed is not None
-        if not steps_done:
-            raise DataError(
-                f"There is nothing to predict in {'the feed' if is_own else describe_data(config)}."
-            )
-        if is_own:
-            process.say(f"The feed ended after {steps_done} steps, short of steps={config.steps}.")
-        else:
-            process.say(
-                f"The data ended after {steps_done} steps (num_epoch={config.num_epoch}), short of "
-                f"steps={config.steps}. Raise num_epoch to go on."
-            )
-        if self.step.optimizer.rule.follows_schedule:
-            check_past_warmup(config, steps_done)
-
-
-def _sampling_command(config: Config, folder: RunFolder, tokenizer: Tokenizer | None) -> str:
-    """Greedy decoding makes a small model repeat itself, and so does a text longer than its training rows."""
-    keys = {
-        "load_parameters_path": folder.path,
-        "max_new_tokens": min(_SAMPLE_TOKENS, math.ceil(0.75 * config.max_target_length)),
-        "decode_sampling_strategy": "topk",
-        "decode_sampling_top_k": 20,
-    }
-    if tokenizer and tokenizer.chat.stop_ids:  # The run has used its chat template.
-        keys["use_chat_template"] = "true"
-    if config.plugins:
-        keys["plugins"] = json.dumps(list(config.plugins))
-    return " ".join(["python -m maxtrain.decode base.yml", *itertools.starmap(override, keys.items())])
-
-
-def _raise_failures(callbacks: CallbackChain) -> None:
-    """A callback's error is raised once the run is saved, and on every process."""
-    failure = next(iter(callbacks.failures.values()), None)
-    reports = process.gather(repr(failure) if failure else "")
-    if failure:
-        raise failure
-    if any(reports):
-        raise MaxtrainError(f"A callback failed in another process: {next(filter(None, reports))}")
