@@ -115,7 +115,8 @@ def for_saving(config: Config) -> Tokenizer | None:
         return None
     source = source_of_keys(WeightSettings.of(config))
     inherited = source.checkpoint.config["tokenizer_path"] if isinstance(source, Saved) else config.hf_model
-    is_inherited = config.tokenizer_path in (inherited, config.lora.lora_restore_path)
+    brought = (inherited, config.lora.lora_restore_path)
+    is_inherited = bool(config.tokenizer_path) and config.tokenizer_path in brought
     try:
         tokenizer = named(config)
     except DataError as error:

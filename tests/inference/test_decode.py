@@ -42,7 +42,7 @@ TEMPLATE = """{{ bos_token }}{% for message in messages %}
         ({"strategy": "topk", "top_k": 99}, [1, 4, 2, 3]),
         ({"strategy": "nucleus", "nucleus_p": 0.5}, [0, 4, 0, 3]),
         ({"strategy": "nucleus", "nucleus_p": 0.01}, [0, 1, 0, 0]),
-        ({"strategy": "composite", "top_k": -1, "nucleus_p": 1}, [1, 4, 2, 3]),
+        ({"strategy": "composite", "top_k": 0, "nucleus_p": 1}, [1, 4, 2, 3]),
         ({"strategy": "composite", "temperature": 2, "top_k": 3, "nucleus_p": 0.7}, [0, 2, 0, 3**0.5]),
     ],
 )

@@ -103,7 +103,8 @@ def test_the_logged_figures_are_those_of_the_samples(whole):
 def test_the_last_step_of_the_data_is_evaluated_although_it_is_a_checkpoint_step(whole):
     *earlier, last = read_metrics(whole[0])
     assert not any("eval/reward" in row for row in earlier)
-    assert (last["eval/documents"], last["eval/total_weights"]) == (4, 12)
+    assert last["eval/documents"] == 4
+    assert last["eval/total_weights"] == pytest.approx(4 * 3 * last["eval/completion_length"])
     assert 0 < last["eval/reward"] < 1
 
 

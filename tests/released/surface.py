@@ -3,7 +3,7 @@
 At a release, `python -m tests.released.surface COMMIT` records it in COMMIT.json, which is never rewritten.
 """
 
-import importlib
+import importlib.util
 import inspect
 import json
 import pkgutil
@@ -63,7 +63,9 @@ def public_names():
         "maxtrain",
         *(found.name for found in pkgutil.walk_packages(maxtrain.__path__, "maxtrain.")),
     ]:
-        names.setdefault(name, []).extend(getattr(importlib.import_module(name), "__all__", []))
+        # A module without public names is not imported, since it may need an extra.
+        if "__all__" in importlib.util.find_spec(name).loader.get_source(name):
+            names.setdefault(name, []).extend(importlib.import_module(name).__all__)
     return {
         f"{module}:{name}": describe(getattr(importlib.import_module(module), name))
         for module in sorted(names)
