@@ -58,9 +58,12 @@ setup(
         "gcs": ["gcsfs"],
         "hf": ["datasets"],
         "eval": ["lm_eval>=0.4.13,<0.5"],
+        "diffusion": ["av", "pillow"],
         "dev": [
+            "av",
             "import-linter",
             "mypy",
+            "pillow",
             "pytest",
             "pytest-xdist",
             "ruff",

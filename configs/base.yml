@@ -89,6 +89,19 @@ routed_scaling_factor: 1.0  # [> 0] Multiplies the routed experts' weights.
 n_routing_groups: -1  # [> 0, <= 16384, or -1] Split the experts into this many groups for routing; -1 is none.
 topk_routing_group: -1  # [> 0, <= 16384, or -1] Groups that a token may choose its experts from.
 
+## Architecture: diffusion
+num_single_layers: 0  # [>= 0, <= 1024] FLUX: single-stream blocks, which follow the `base_num_decoder_layers` double ones.
+latent_channels: 16  # [> 0, <= 4096] Channels of the autoencoder's latents.
+patch_size: [1, 2, 2]  # [> 0, <= 64] The frames, rows and columns of the latents that make one token.
+vae_spatial_factor: 8  # [> 0, <= 256] Pixels along each side of one latent.
+vae_temporal_factor: 1  # [> 0, <= 64] Frames in one latent frame, after the first.
+text_dim: 4096  # [> 0, <= 131072] Width of the text encoder's output.
+pooled_text_dim: 768  # [> 0, <= 131072] FLUX: width of the vector that sums up a caption.
+time_embedding_dim: 256  # [> 0, <= 8192] Cosines and sines that stand for the noise level.
+rope_axes_dims: []  # [>= 0, <= 8192] A head's dimensions that rotate with the frame, the row and the column. About a third each if empty.
+guidance_embeds: false  # FLUX: the model takes the guidance scale as an input, as FLUX.1-dev does.
+cross_attention_norm: true  # WAN: a LayerNorm before cross-attention.
+
 ## Batch
 per_device_batch_size: 12.0  # [> 0] Sequences per device and microbatch. May be a fraction if the total is whole.
 eval_per_device_batch_size: 0.0  # [>= 0] The same for evaluation; 0 is `per_device_batch_size`.
@@ -119,7 +132,7 @@ mu_dtype: ""  # ["" | bfloat16 | float32] Type of the first moment. If unset it 
 gradient_clipping_threshold: 1.0  # [>= 0] Largest global gradient norm; 0 turns clipping off.
 
 ## Loss
-objective: "next_token"  # [next_token | dpo | grpo | distillation] What is minimised. A plugin may add others.
+objective: "next_token"  # [next_token | dpo | grpo | distillation | flow_matching] What is minimised. FLUX and WAN default to `flow_matching`. A plugin may add others.
 z_loss_multiplier: 0.0  # [>= 0] Weight of the squared log-partition penalty.
 load_balance_loss_weight: 0.0  # [>= 0] Weight of the router's balance loss.
 dropout_rate: 0.0  # [>= 0, < 1] Dropout on the embeddings and on each residual branch.
@@ -184,6 +197,37 @@ distill_alpha_schedule: "constant"  # [constant | linear | cosine] How it moves,
 distill_temperature: 1.0  # [> 0] Divides both models' logits in the divergence.
 distill_temperature_end: -1.0  # [> 0, or -1] Its value at the end of `distill_temperature_schedule`.
 distill_temperature_schedule: "constant"  # [constant | linear | cosine] How it moves.
+
+## Diffusion: sizes
+resolution: 1024  # [> 0, <= 32768] Pixels along each side of a picture, unless `height` and `width` are set.
+height: 0  # [>= 0, <= 32768] Pixels; 0 is `resolution`.
+width: 0  # [>= 0, <= 32768] Pixels; 0 is `resolution`.
+num_frames: 1  # [> 0, <= 65536] Frames of a clip: one more than a multiple of `vae_temporal_factor`.
+max_sequence_length: 512  # [> 0, <= 65536] Tokens that a caption or a prompt is cut or padded to.
+
+## Diffusion: training
+noise_distribution: "uniform"  # [uniform | logit_normal] How an example's noise level is drawn, between 0 (clean) and 1 (pure noise).
+logit_mean: 0.0  # logit_normal: the mean before the sigmoid.
+logit_std: 1.0  # [> 0] logit_normal: the standard deviation before the sigmoid.
+noise_shift: 1.0  # [> 0] Moves the drawn levels towards pure noise if it is above 1, as `flow_shift` does in sampling.
+loss_weighting: "none"  # [none | bell | inverse_square | cosmap] An example's weight, by its noise level; see docs/diffusion.md.
+training_guidance_scale: 3.5  # [>= 0] What a model with `guidance_embeds` is told in training and evaluation.
+timesteps_list: [125, 250, 375, 500, 625, 750, 875]  # [>= 0, <= 1000] Evaluation takes each example at all of these noise levels, in thousandths.
+
+## Diffusion: encoders
+encoders_path: ""  # The diffusers folder or hub name whose autoencoder and text encoders are used. Weights bring their own. If unset, simple built-in ones.
+encoders_revision: ""  # Its branch, tag or commit on the hub.
+
+## Diffusion: sampling
+num_inference_steps: 50  # [> 0, <= 10000] Steps from noise to a picture.
+guidance_scale: 3.5  # [>= 0] How strongly a sample follows its prompt.
+negative_prompt: ""  # What guidance leads away from.
+sampler: "euler"  # [euler | unipc] How a step is taken. A diffusers folder brings its own, and the five keys below.
+flow_shift: 1.0  # [> 0] Moves the steps towards pure noise if it is above 1.
+time_shift: false  # Take the shift from the picture's size, and not from `flow_shift`.
+base_shift: 0.5  # time_shift: the logarithm of the shift at the first of `shift_token_range`.
+max_shift: 1.15  # time_shift: the same at the second.
+shift_token_range: [256, 4096]  # [> 0] time_shift: two numbers of image tokens.
 
 ## Numerics
 dtype: "bfloat16"  # [bfloat16 | float32] Type of the matmuls' operands and of stored activations.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
@@ -89,6 +90,10 @@ class Spec(abc.ABC):
         """The matmul FLOPs of one row's forward pass, or 0 if they are not counted."""
         return 0
 
+    def matrix_flops(self, token_shape: tuple[int, ...]) -> int:
+        """Those of the `flops` that multiply by weights. By default, what the tokens would cost alone."""
+        return math.prod(token_shape) * self.flops((1,) * len(token_shape))
+
     def activation_bytes(self, run: Execution, tokens: int, length: int, training: bool) -> int:
         """An estimate for a device that holds `tokens` tokens of sequences of `length`."""
         return 0
@@ -111,6 +116,7 @@ class Family:
     keys: tuple[Key, ...] = ()  # part of the architecture, so checkpoints bring them along
     tiny: Callable[[Config], dict[str, Any]] | None = None  # the keys that `tiny=true` should also set
     hf: HfForm | None = None
+    objective: str = "next_token"  # what it is trained with, unless the key of that name is set
 
 
 class Field(NamedTuple):

@@ -9,8 +9,9 @@ from ml_collections import FrozenConfigDict
 
 from maxtrain.config import chat, maxtext, rl
 from maxtrain.config.schema import all_keys
+from maxtrain.data.latents.sizes import Geometry
 from maxtrain.errors import ConfigError
-from maxtrain.models.registry import model_spec
+from maxtrain.models.registry import is_diffusion, model_spec
 from maxtrain.runtime.mesh_shape import MeshSettings
 
 _ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text, unless told otherwise
@@ -21,6 +22,8 @@ def check(config: FrozenConfigDict) -> None:
     _refuse(*(problem for rule in rules for problem in rule(config)))
     model_spec(config)
     MeshSettings.of(config).check()
+    if is_diffusion(config.decoder_block):
+        Geometry.of(config).check()
 
 
 def check_layers(config: FrozenConfigDict) -> None:
@@ -39,6 +42,8 @@ def _show(config: FrozenConfigDict, name: str) -> str:
 
 
 def _heads(c: FrozenConfigDict) -> Iterator[str]:
+    if is_diffusion(c.decoder_block):  # Every head has its own keys.
+        return
     for name in ("base_num_kv_heads", "global_num_kv_heads"):
         if c[name] and c.base_num_query_heads % c[name] and c.attention_type != "mla":
             yield f"{_show(c, name)} must divide {_show(c, 'base_num_query_heads')}."

@@ -19,6 +19,7 @@ from maxtrain.config.schema import default_values
 from maxtrain.config.tiny import tiny_values
 from maxtrain.config.weights import brought_by, brought_by_weights
 from maxtrain.errors import ConfigError, MaxtrainError
+from maxtrain.models.registry import family
 from maxtrain.rules import FIRST_PRESETS, Rules
 from maxtrain.runtime.paths import can_hold_checkpoints
 from maxtrain.settings import freeze
@@ -67,9 +68,9 @@ def merged_config(
 
 
 def _objective(merged: Values, asked: Values) -> str:
-    """MaxText's `use_dpo` is another way to say `objective=dpo`."""
+    """The family's own, unless one is named. MaxText's `use_dpo` is another way to say `objective=dpo`."""
     if not merged["use_dpo"]:
-        return merged["objective"]
+        return asked.get("objective", family(merged["decoder_block"]).objective)
     if asked.get("objective", "dpo") != "dpo":
         raise ConfigError(f"use_dpo=true means objective=dpo, but objective={asked['objective']}. Keep one.")
     return "dpo"

@@ -21,6 +21,14 @@ def describe(spec: ModelSpec, run: Execution, packed: bool) -> dict[str, str]:
     }
 
 
+def describe_format(run: Execution) -> str:
+    """The 8-bit types of a quantized run, and how this chip multiplies them."""
+    name = run.quantization
+    forward = jnp.dtype(FORMATS[name].forward).name
+    gradient = jnp.dtype(FORMATS[name].gradient).name
+    return f"{name} ({forward} forward, {gradient} gradients), {check_chip(name, run.chip)}"
+
+
 def _experts(spec: ModelSpec, run: Execution) -> str:
     routers = [block.moe.router for block in spec.layers if block.moe]
     if not routers:
@@ -51,10 +59,8 @@ def _quantization(spec: ModelSpec, run: Execution) -> str:
         unquantized.append("router")
     unquantized += ["norms", "output head"]
     forward = jnp.dtype(FORMATS[name].forward).name
-    gradient = jnp.dtype(FORMATS[name].gradient).name
     text = (
-        f"{name} ({forward} forward, {gradient} gradients), {check_chip(name, run.chip)}. "
-        f"Quantized: {', '.join(quantized)}. Not quantized: {', '.join(unquantized)}."
+        f"{describe_format(run)}. Quantized: {', '.join(quantized)}. Not quantized: {', '.join(unquantized)}."
     )
     kernel = run.grouped_matmul.kernel if has_experts and run.grouped_matmul else None
     if kernel and kernel.name == "megablox":

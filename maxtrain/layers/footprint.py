@@ -10,15 +10,20 @@ _FLOAT32_BYTES = 4
 
 def activation_bytes(spec: ModelSpec, run: Execution, tokens: int, length: int, training: bool) -> int:
     layers = [_values_per_token(block, run, length) for block in spec.layers]
+    vocab = spec.vocab_size // shard_count(run.mesh, split_of(run.mesh, "vocab", spec.vocab_size))
+    # One chunk's logits, and their gradient.
+    head_values = 2 * run.kernels.head_chunk(tokens, vocab) * vocab
+    return layers_bytes(layers, run, tokens, training) + head_values * _FLOAT32_BYTES
+
+
+def layers_bytes(layers: list[dict[str, int]], run: Execution, tokens: int, training: bool) -> int:
+    """For any stack, given the values that each layer has for one token, by their remat names."""
     values = max(sum(layer.values()) for layer in layers)
     if training:
         # The layer being worked on also holds float32 copies and cotangents.
         values *= 3
         values += sum(_kept_for_backward(layer, run.remat_policy) for layer in layers)
-    vocab = spec.vocab_size // shard_count(run.mesh, split_of(run.mesh, "vocab", spec.vocab_size))
-    # One chunk's logits, and their gradient.
-    head_values = 2 * run.kernels.head_chunk(tokens, vocab) * vocab
-    return tokens * values * run.dtype.itemsize + head_values * _FLOAT32_BYTES
+    return tokens * values * run.dtype.itemsize
 
 
 def _kept_for_backward(layer: dict[str, int], remat_policy: str) -> int:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from maxtrain.api import Axes, WeightInfo
+from maxtrain.api import Axes, Role, WeightInfo
 from maxtrain.layers.execution import Execution
 from maxtrain.layers.lora import LowRank, Matmul, PackedKernel
 from maxtrain.layers.weights import constant, normal
@@ -19,6 +20,7 @@ class Linear(nnx.Module):
     Only `project` and `matrix` read its weights, so a change to those two reaches every layer.
     """
 
+    role: ClassVar[Role] = "matrix"
     # `models/adapting.py` sets these. A packed projection has no `kernel`.
     lora: LowRank | None = None
     packed: PackedKernel | None = None
@@ -36,7 +38,7 @@ class Linear(nnx.Module):
         *experts, inputs, outputs = shape
         # "embed" splits only weights. Activations of the model's width are whole on each device.
         self.output_axis = None if axes[-1] == "embed" else axes[-1]
-        self.kernel = normal(run, rngs, shape, inputs**-0.5, WeightInfo(axes, "matrix", sliced=sliced))
+        self.kernel = normal(run, rngs, shape, inputs**-0.5, WeightInfo(axes, self.role, sliced=sliced))
         self.bias = constant(run, (*experts, outputs), 0, (*axes[:-2], self.output_axis)) if bias else None
 
     def __call__(self, x: Array) -> Array:
@@ -79,3 +81,24 @@ class Linear(nnx.Module):
         """How many matrices it holds here: under `shard_map`, this device's."""
         stored = self.packed.codes if self.packed else self.kernel
         return len(stored.get_value())
+
+
+class PlainLinear(Linear):
+    """A projection outside attention and the MLPs. It is never quantized, and LoRA adapts it on request."""
+
+    role = "other"
+
+    def __call__(self, x: Array) -> Array:
+        return self.run.constrain(self.project(x, self._multiply), self.output_axis)
+
+    def _multiply(self, x: Array, kernel: Array) -> Array:
+        run = self.run
+        dimensions = ((x.ndim - 1,), (0,)), ((), ())
+        return run.kernels.dot_general(x.astype(run.dtype), kernel.astype(run.dtype), dimensions)
+
+
+class Float32Linear(PlainLinear):
+    """One that multiplies in float32 whatever `dtype` is, for the few values that all tokens depend on."""
+
+    def _multiply(self, x: Array, kernel: Array) -> Array:
+        return jnp.matmul(x.astype(jnp.float32), kernel.astype(jnp.float32), precision=lax.Precision.HIGHEST)

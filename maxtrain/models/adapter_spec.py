@@ -36,13 +36,16 @@ class AdapterSpec(Settings):
     def scale(self) -> float:
         return self.lora.lora_alpha / self.lora.lora_rank
 
-    def choose(self, projections: Collection[str], routers: Collection[str]) -> set[str]:
-        """The modules that get an update. A router does only if the pattern asks for it."""
+    def choose(
+        self, projections: Collection[str], routers: Collection[str], plain: Collection[str] = ()
+    ) -> set[str]:
+        """The modules that get an update. Routers and `plain` ones do only if the pattern asks for them."""
         pattern = self.lora.lora_module_path
         if not projections:
             raise ConfigError("LoRA adapts maxtrain.layers.linear.Linear modules, and this model has none.")
         if not pattern:
             return set(projections)
+        projections = [*projections, *plain]
         modules = [*projections, *routers]
         names_routers = "router" in pattern or "/gate" in pattern  # and not just `out`, which is in the word
         kernels = [module + KERNEL for module in (modules if names_routers else projections)]

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from maxtrain.api import Axes
 from maxtrain.layers.layout import unstacked_names
-from maxtrain.layers.linear import Linear
+from maxtrain.layers.linear import Linear, PlainLinear
 from maxtrain.layers.lora import LowRank, PackedKernel, Unmerged
 from maxtrain.layers.router import Router
 from maxtrain.layers.weights import info_of
@@ -24,16 +24,18 @@ from maxtrain.runtime.mesh import shard_count, split_of
 def add_adapter(model: nnx.Module, adapter: AdapterSpec, mesh: Mesh, key: Array) -> nnx.Module:
     """The model with an update beside each chosen matrix. Under QLoRA every projection is also packed."""
     modules = _named_modules(model)
-    projections = [name for name, module in modules.values() if isinstance(module, Linear)]
+    plain = [name for name, module in modules.values() if isinstance(module, PlainLinear)]
+    linear = [name for name, module in modules.values() if isinstance(module, Linear)]
+    projections = [name for name in linear if name not in plain]
     routers = [name for name, module in modules.values() if isinstance(module, Router)]
-    chosen = adapter.choose(projections, routers)
+    chosen = adapter.choose(projections, routers, plain)
     for name, module in modules.values():
         kernel = module.kernel.get_value()
         axes = info_of(module.kernel, kernel.ndim).axes
         if name in chosen:
             a, b = _fresh_factors(name, kernel.shape, adapter.lora.lora_rank, key)
             module.lora = LowRank(a, b, adapter.scale, axes)
-        if adapter.lora.lora_weight_qtype and isinstance(module, Linear):
+        if adapter.lora.lora_weight_qtype and name in projections:
             module.packed = PackedKernel(kernel, packing_for(adapter, mesh, kernel.shape, axes), axes)
             del module.kernel
     return model

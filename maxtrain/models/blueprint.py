@@ -148,8 +148,7 @@ class Blueprint:
         """For one row. Backwards, a matmul runs twice, or once if it needs no gradient for its matrix."""
         flops = 3 * self.spec.flops(token_shape)
         if self.adapter:
-            # A lone token has no others to attend to, so this is what its matrices cost.
-            flops -= math.prod(token_shape) * self.spec.flops((1,) * len(token_shape))
+            flops -= self.spec.matrix_flops(token_shape)
         return flops
 
     def initialize(self, seed: int, names: Collection[str] | None = None) -> Weights:

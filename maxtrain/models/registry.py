@@ -7,6 +7,7 @@ from maxtrain import registered
 from maxtrain.api import Config, Family, Spec
 from maxtrain.errors import ConfigError
 from maxtrain.models import families
+from maxtrain.models.diffusion.specs import FLOW_MATCHING
 
 
 def bundled_family_names() -> list[str]:
@@ -18,11 +19,21 @@ def family_names() -> list[str]:
 
 
 def family(name: str) -> Family:
-    """A file defines `spec`, and `HF` and `tiny` if it has them. Its keys are in `base.yml`."""
+    """A file defines `spec`, and `HF`, `tiny` and `OBJECTIVE` if it has them. Its keys are in base.yml."""
     if name in registered.ROWS["decoder_block"]:
         return registered.ROWS["decoder_block"][name]
     module = importlib.import_module(f"{families.__name__}.{name}")
-    return Family(name, module.spec, tiny=getattr(module, "tiny", None), hf=getattr(module, "HF", None))
+    return Family(
+        name,
+        module.spec,
+        tiny=getattr(module, "tiny", None),
+        hf=getattr(module, "HF", None),
+        objective=getattr(module, "OBJECTIVE", Family.objective),
+    )
+
+
+def is_diffusion(decoder_block: str) -> bool:
+    return family(decoder_block).objective == FLOW_MATCHING
 
 
 def model_spec(config: Config) -> Spec:

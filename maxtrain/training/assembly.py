@@ -19,6 +19,7 @@ from maxtrain.errors import ConfigError
 from maxtrain.objectives import NextToken
 from maxtrain.objectives.distillation import Distillation
 from maxtrain.objectives.dpo import Dpo
+from maxtrain.objectives.flow_matching import FlowMatching
 from maxtrain.objectives.grpo import Grpo
 from maxtrain.rules import Rules
 from maxtrain.runtime.mesh import filled_batch, global_batch
@@ -30,7 +31,7 @@ from maxtrain.training.optimizer import NamedOptimizer, UpdateRule
 from maxtrain.training.step import StepSettings, TrainStep
 
 _BUNDLED: dict[str, dict[str, Any]] = {
-    "objective": {row.name: row for row in (NextToken, Dpo, Grpo, Distillation)},
+    "objective": {row.name: row for row in (NextToken, Dpo, Grpo, Distillation, FlowMatching)},
     "data_format": {TextFormat.name: TextFormat},
     "opt_type": update_rules.BUNDLED,
 }

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import posixpath
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -127,13 +128,15 @@ class Tensor:
             return np.frombuffer(file.read(size), dtype).reshape(shape)  # type: ignore[call-overload]
 
 
-def list_tensors(model: ModelFiles) -> list[Tensor]:
+def list_tensors(model: ModelFiles, single: str = SINGLE) -> list[Tensor]:
+    """`single` is the file that holds them all, unless an index beside it names shards."""
     name = model.hf_model
-    if single := model.fetch(SINGLE):
-        return read_header(single)
-    if not (index := model.fetch(INDEX)):
+    if whole := model.fetch(single):
+        return read_header(whole)
+    index_name = f"{single}.index.json"
+    if not (index := model.fetch(index_name)):
         raise CheckpointError(
-            f"hf_model={name} holds neither {SINGLE} nor {INDEX}. Pickled weights, such as "
+            f"hf_model={name} holds neither {single} nor {index_name}. Pickled weights, such as "
             "pytorch_model.bin, are never read, because they can run code: save them as safetensors."
         )
     places = read_json(index).get("weight_map")
@@ -142,8 +145,8 @@ def list_tensors(model: ModelFiles) -> list[Tensor]:
         raise CheckpointError(f"{index} must have a weight_map that names files in its own folder.")
     tensors = []
     for shard in shards:
-        if not (file := model.fetch(shard)):
-            raise CheckpointError(f"hf_model={name} lacks {shard}, which {INDEX} names.")
+        if not (file := model.fetch(posixpath.join(posixpath.dirname(single), shard))):
+            raise CheckpointError(f"hf_model={name} lacks {shard}, which {index_name} names.")
         tensors += read_header(file)
     return tensors
 

@@ -1,0 +1,10 @@
+decoder_block: "wan"
+base_emb_dim: 5120
+base_num_query_heads: 40
+head_dim: 128
+base_mlp_dim: 13824
+base_num_decoder_layers: 40
+vae_temporal_factor: 4
+normalization_layer_epsilon: 1.0e-6
+sampler: "unipc"
+flow_shift: 3.0

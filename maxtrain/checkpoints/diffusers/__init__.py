@@ -1,0 +1,1 @@
+"""The folders and LoRA files of diffusers."""

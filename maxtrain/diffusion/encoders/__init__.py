@@ -1,0 +1,1 @@
+"""The autoencoders and text encoders. They are never trained here."""

@@ -1,0 +1,1 @@
+"""The blocks of diffusion transformers, and the parts that they share."""

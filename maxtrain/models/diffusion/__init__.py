@@ -1,0 +1,1 @@
+"""Diffusion transformers: their specs, and the models that those build."""
