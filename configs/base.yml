@@ -220,8 +220,15 @@ encoders_revision: ""  # Its branch, tag or commit on the hub.
 
 ## Diffusion: sampling
 num_inference_steps: 50  # [> 0, <= 10000] Steps from noise to a picture.
-guidance_scale: 3.5  # [>= 0] How strongly a sample follows its prompt.
-negative_prompt: ""  # What guidance leads away from.
+guidance_scale: 3.5  # [>= 0] How strongly a sample follows its prompt. An input of FLUX.1-dev; above 1, WAN takes a second pass at each step.
+true_cfg_scale: 1.0  # [>= 0] FLUX: above 1, guide by a second pass at each step, as WAN does.
+negative_prompt: ""  # What a second pass leads away from.
+prompt_2: ""  # FLUX: a prompt for T5 alone, which leaves `prompt` to CLIP.
+samples_per_prompt: 1  # [> 0, <= 65536] Pictures or clips of each prompt.
+initial_noise_file: ""  # A `.npy` in the shape of diffusers' `latents` argument. If unset, noise is drawn from `init_weights_seed`.
+output_file: ""  # Where `generate` writes: a `.png`, `.gif`, `.mp4` or `.npy`. If unset, a new file in the working folder.
+fps: 16.0  # [> 0, <= 1000] Frames a second of the clips that are written, and of those that are read for training.
+sample_interval: 0  # [>= 0, or -1] In training, sample after every so many steps, and after the last; -1 is never. 0 is `eval_interval` if a prompt is set.
 sampler: "euler"  # [euler | unipc] How a step is taken. A diffusers folder brings its own, and the five keys below.
 flow_shift: 1.0  # [> 0] Moves the steps towards pure noise if it is above 1.
 time_shift: false  # Take the shift from the picture's size, and not from `flow_shift`.
@@ -316,7 +323,7 @@ compile_topology_num_slices: 1  # [> 0, or -1] How many such slices; with `a3`, 
 compiled_hlo_file: ""  # Where `train_compile` writes the optimized HLO, as text.
 
 ## Inference
-prompt: "I love to"  # The text that `decode` continues.
+prompt: "I love to"  # The text that `decode` continues, or that `generate` depicts.
 prompts_file: ""  # Many prompts instead: a `.txt` with one a line, or JSON or Parquet rows with `prompt`, `messages` or another shape of docs/sft.md.
 use_chat_template: false  # Wrap each prompt in the model's chat template.
 max_new_tokens: -1  # [> 0, or -1] Most tokens to generate; -1 fills `max_target_length`.
