@@ -203,6 +203,7 @@ resolution: 1024  # [> 0, <= 32768] Pixels along each side of a picture, unless 
 height: 0  # [>= 0, <= 32768] Pixels; 0 is `resolution`.
 width: 0  # [>= 0, <= 32768] Pixels; 0 is `resolution`.
 num_frames: 1  # [> 0, <= 65536] Frames of a clip: one more than a multiple of `vae_temporal_factor`.
+fps: 16.0  # [> 0, <= 1000] Frames a second of a clip.
 max_sequence_length: 512  # [> 0, <= 65536] Tokens that a caption or a prompt is cut or padded to.
 
 ## Diffusion: training
@@ -213,6 +214,13 @@ noise_shift: 1.0  # [> 0] Moves the drawn levels towards pure noise if it is abo
 loss_weighting: "none"  # [none | bell | inverse_square | cosmap] An example's weight, by its noise level; see docs/diffusion.md.
 training_guidance_scale: 3.5  # [>= 0] What a model with `guidance_embeds` is told in training and evaluation.
 timesteps_list: [125, 250, 375, 500, 625, 750, 875]  # [>= 0, <= 1000] Evaluation takes each example at all of these noise levels, in thousandths.
+
+## Diffusion: data
+image_column: "image"  # The column of a Hugging Face dataset that holds the pictures.
+caption_column: "text"  # The column that holds the captions, there or in a folder's `metadata.jsonl` or `metadata.csv`.
+caption_dropout_rate: 0.0  # [>= 0, <= 1] Share of the training examples that get the empty caption.
+latent_cache_path: ""  # The folder that `dataset_path` is encoded into. If unset, a hidden one inside it for each choice of encoders and sizes.
+size_buckets: true  # Keep each file's shape and length, within the pixels and frames that the keys ask for. False crops all to that one size.
 
 ## Diffusion: encoders
 encoders_path: ""  # The diffusers folder or hub name whose autoencoder and text encoders are used. Weights bring their own. If unset, simple built-in ones.
@@ -292,7 +300,7 @@ max_segments_per_seq: -1  # [> 0, or -1] Most documents in one packed sequence; 
 synthetic_documents_per_row: 1  # [> 0] Cut each synthetic training row at random into this many packed documents.
 enable_data_shuffling: true  # Shuffle the documents, anew in each epoch.
 data_shuffle_seed: 0  # [>= 0] Seeds the shuffle and synthetic data.
-num_epoch: 1  # [> 0] Passes over the data.
+num_epoch: 1  # [> 0, or -1] Passes over the data. For a diffusion model, -1 repeats it without end.
 data_streams: 0  # [>= 0] Independent streams that the data is cut into; each process reads only those that feed it. 0 picks from the batch size.
 eval_interval: -1  # [>= 0, or -1] Evaluate after every so many steps, and after the last; -1 is never.
 eval_steps: -1  # [> 0, or -1] Batches per evaluation; -1 is all the data.

@@ -86,6 +86,8 @@ def _run(c: FrozenConfigDict) -> Iterator[str]:
         yield f"{_show(c, 'warmup_steps_fraction')} plus {_show(c, 'wsd_decay_steps_fraction')} is over 1."
     if c.profiler and c.skip_first_n_steps_for_profiler >= c.steps > 0:
         yield f"{_show(c, 'skip_first_n_steps_for_profiler')} skips all of {_show(c, 'steps')}."
+    if c.num_epoch == -1 and not is_diffusion(c.decoder_block):
+        yield "num_epoch=-1 is for diffusion models. Set the number of passes; a run also ends at steps."
     if c.cpu_devices and c.hardware not in ("", "cpu"):
         yield f"{_show(c, 'cpu_devices')} needs hardware=cpu, not {_show(c, 'hardware')}."
     if c.run_name.startswith("/") or ".." in c.run_name.split("/"):
