@@ -203,7 +203,6 @@ resolution: 1024  # [> 0, <= 32768] Pixels along each side of a picture, unless 
 height: 0  # [>= 0, <= 32768] Pixels; 0 is `resolution`.
 width: 0  # [>= 0, <= 32768] Pixels; 0 is `resolution`.
 num_frames: 1  # [> 0, <= 65536] Frames of a clip: one more than a multiple of `vae_temporal_factor`.
-fps: 16.0  # [> 0, <= 1000] Frames a second of a clip.
 max_sequence_length: 512  # [> 0, <= 65536] Tokens that a caption or a prompt is cut or padded to.
 
 ## Diffusion: training
