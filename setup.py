@@ -22,6 +22,7 @@ setup(
     entry_points={"console_scripts": ["maxtrain = maxtrain.__main__:main"]},
     install_requires=[
         "absl-py",
+        "einops",
         "etils[epath]",
         "flax>=0.12.8",
         "google-crc32c",
