@@ -17,6 +17,7 @@ from maxtrain.checkpoints.huggingface.files import ModelFiles
 from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
 from maxtrain.data.loader import check_data_exists
 from maxtrain.errors import CheckpointError, ConfigError
+from maxtrain.models.registry import is_diffusion
 from maxtrain.runtime.paths import can_hold_checkpoints, no_checkpoints_in
 from maxtrain.tasks.catalog import CatalogSettings, check_available
 
@@ -50,7 +51,7 @@ def train(
 
 def _check(config: Config, has_own_feed: bool = False) -> None:
     _check_output(config)
-    if config.hf_model and config.enable_dropout:
+    if config.hf_model and config.enable_dropout and not is_diffusion(config.decoder_block):
         with contextlib.suppress(CheckpointError):  # A run may resume once its hf_model is gone.
             _refuse_training_noise(ModelFiles.of(config))
     if not config.dry_run and not has_own_feed:

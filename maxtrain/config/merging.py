@@ -6,7 +6,7 @@ from maxtrain.api import Config
 from maxtrain.checkpoints.format import latest_checkpoint
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS
-from maxtrain.config import checks, maxtext, rl, values
+from maxtrain.config import checks, maxtext, published, rl, values
 from maxtrain.config.adapter import (
     adapter_keys_of,
     brought_by_adapter,
@@ -80,7 +80,7 @@ def _brought(asked: Values) -> Values:
     """A run that has a checkpoint of its own no longer needs the weights that it began with."""
     try:
         of_adapter = brought_by_adapter(asked)
-        return brought_by_weights(asked) | of_adapter
+        return (published.brought_without_download(asked) or brought_by_weights(asked)) | of_adapter
     except MaxtrainError:
         stored = _stored_run(default_values() | asked)
         if not stored or any(stored.get(key, "") != asked.get(key, "") for key in (*SOURCE_KEYS, RESTORE)):

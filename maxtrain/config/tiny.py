@@ -8,7 +8,7 @@ from maxtrain.config import checks, rl, tokenizer_choice, values
 from maxtrain.config.presets import tiny_sizes
 from maxtrain.layers.layout import find_cycle
 from maxtrain.layers.specs import AttentionSpec, ModelSpec
-from maxtrain.models.registry import family, model_spec
+from maxtrain.models.registry import family, is_diffusion, model_spec
 from maxtrain.settings import freeze
 
 Values = dict[str, Any]
@@ -17,8 +17,10 @@ _VOCABULARY_MULTIPLE = 128  # so that meshes divide it
 
 def tiny_values(below: Values, above: Values) -> Values:
     """The layer that goes between the user's file (`below`) and the command line (`above`)."""
-    tiny = tiny_sizes()
     full = freeze(values.merge(below, above))
+    if is_diffusion(full.decoder_block):  # It has no vocabulary, and its family knows all its sizes.
+        return _of_family(full)
+    tiny = tiny_sizes()
     if full.objective == "grpo":
         tiny = tiny | rl.tiny_lengths(above)
     small = freeze(values.merge(below, tiny, above))
@@ -34,9 +36,12 @@ def tiny_values(below: Values, above: Values) -> Values:
     if "vocab_size" not in above:
         multiples = math.ceil(tokenizer_choice.size_to_cover(full) / _VOCABULARY_MULTIPLE)
         tiny["vocab_size"] = max(tiny["vocab_size"], multiples * _VOCABULARY_MULTIPLE)
-    if shrink := family(full.decoder_block).tiny:
-        tiny |= values.typed(shrink(full), f"The tiny sizes of {full.decoder_block}")
-    return tiny
+    return tiny | _of_family(full)
+
+
+def _of_family(full: Config) -> Values:
+    shrink = family(full.decoder_block).tiny
+    return values.typed(shrink(full), f"The tiny sizes of {full.decoder_block}") if shrink else {}
 
 
 def _at_most(full: Config, **limits: int) -> Values:

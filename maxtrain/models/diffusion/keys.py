@@ -1,5 +1,6 @@
 """From the keys to the fields that every diffusion spec has."""
 
+import math
 from typing import Any
 
 from maxtrain.api import Config
@@ -7,6 +8,8 @@ from maxtrain.errors import ConfigError
 from maxtrain.layers.diffusion.specs import BlockSizes
 
 _TINY_HEAD_DIM = 32
+_TINY_SIDE = 4  # tokens
+_TINY_STEPS = 200
 
 
 def common_fields(config: Config) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def common_fields(config: Config) -> dict[str, Any]:
     }
 
 
-def tiny_keys() -> dict[str, Any]:
+def tiny_keys(config: Config) -> dict[str, Any]:
     """The latents and the text keep their widths, so that real encoders and caches suit the tiny model."""
     return {
         "base_emb_dim": 4 * _TINY_HEAD_DIM,
@@ -42,13 +45,25 @@ def tiny_keys() -> dict[str, Any]:
         "base_mlp_dim": 16 * _TINY_HEAD_DIM,
         "base_num_decoder_layers": 2,
         "rope_axes_dims": [],
-        "resolution": 64,
-        "height": 0,
-        "width": 0,
-        "max_sequence_length": 16,
+        **_tiny_size(config),
+        "max_sequence_length": min(config.max_sequence_length, 16),
+        "steps": config.steps if 0 < config.steps < _TINY_STEPS else _TINY_STEPS,
         "per_device_batch_size": 2,
+        "eval_per_device_batch_size": 0,
         "learning_rate": 1e-3,
     }
+
+
+def _tiny_size(config: Config) -> dict[str, int]:
+    """A few tokens each way, whatever the patches and the autoencoder are. What is smaller stays as it is."""
+    if len(config.patch_size) != 3:  # `common_fields` refuses it.
+        return {}
+    frames, rows, columns = config.patch_size
+    side = _TINY_SIDE * math.lcm(rows, columns) * config.vae_spatial_factor
+    size = {"num_frames": min(config.num_frames, 1 + (3 * frames - 1) * config.vae_temporal_factor)}
+    if max(config.height or config.resolution, config.width or config.resolution) > side:
+        size |= {"resolution": side, "height": 0, "width": 0}
+    return size
 
 
 def _rope_dims(config: Config) -> tuple[int, ...]:

@@ -19,4 +19,4 @@ def spec(config: Config) -> FluxSpec:
 
 
 def tiny(config: Config) -> dict[str, Any]:
-    return tiny_keys() | {"num_single_layers": min(config.num_single_layers, 2)}
+    return tiny_keys(config) | {"num_single_layers": min(config.num_single_layers, 2)}

@@ -14,4 +14,4 @@ def spec(config: Config) -> WanSpec:
 
 
 def tiny(config: Config) -> dict[str, Any]:
-    return tiny_keys() | {"num_frames": min(config.num_frames, 1 + 2 * config.vae_temporal_factor)}
+    return tiny_keys(config)
