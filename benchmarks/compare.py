@@ -2,6 +2,7 @@
 
     python -m benchmarks.compare --torch PYTHON --maxtext PYTHON
     python -m benchmarks.compare moe num_experts=64 --torch PYTHON
+    python -m benchmarks.compare flux wan --torch PYTHON
 
 Each runs alone, in its own process, in each precision. A peer then runs its faster precision again
 with glibc told to keep freed memory ("allocator"). `key=value` changes the workload for every trainer.
@@ -30,7 +31,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("words", nargs="*", metavar="WORKLOAD | key=value", help=f"default: {' '.join(WORKLOADS)}")
     add("--maxtrain", default=sys.executable, metavar="PYTHON", help="default: this one; empty leaves it out")
-    add("--torch", metavar="PYTHON", help="an interpreter with torch and transformers")
+    add(
+        "--torch",
+        metavar="PYTHON",
+        help="an interpreter with torch, transformers and, for flux and wan, diffusers",
+    )
     add(
         "--maxtext", metavar="PYTHON", help="an interpreter with maxtext; needs the right to run `unshare -n`"
     )

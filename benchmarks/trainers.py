@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from benchmarks.workload import Workload
+from benchmarks.workload import DiffusionWorkload, Workload
 from maxtrain.errors import MaxtrainError
 from maxtrain.runtime.accelerators import find_accelerators
 
@@ -75,7 +75,7 @@ class PyTorch(Trainer):
 
     def command(self, workload: Workload, precision: str, scratch: str) -> list[str]:
         keys = {**workload.keys, "dtype": precision, "documents": workload.documents}
-        return [self.python, str(PEERS / "transformers_train.py"), json.dumps(keys)]
+        return [self.python, str(PEERS / workload.torch_script), json.dumps(keys)]
 
 
 class MaxText(Trainer):
@@ -84,6 +84,8 @@ class MaxText(Trainer):
     env: ClassVar[Mapping[str, str]] = {"DECOUPLE_GCLOUD": "TRUE"}
 
     def command(self, workload: Workload, precision: str, scratch: str) -> list[str]:
+        if isinstance(workload, DiffusionWorkload):
+            raise MaxtrainError(f"MaxText has no diffusion models. Time {workload.name} without --maxtext.")
         if any(len(row) > 1 for row in workload.documents):
             raise MaxtrainError("MaxText's synthetic rows are not packed. Set synthetic_documents_per_row=1.")
         keys = {

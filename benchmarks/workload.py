@@ -4,14 +4,17 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from maxtrain import pyconfig
 from maxtrain.api import Config
+from maxtrain.data.latents.format import LatentFormat
 from maxtrain.data.loader import TrainingData
 from maxtrain.errors import ConfigError
+from maxtrain.models.diffusion.specs import DiffusionSpec
+from maxtrain.models.registry import is_diffusion, model_spec
 
 # The keys that every trainer here follows.
 SHARED_KEYS = (
@@ -33,6 +36,31 @@ SHARED_KEYS = (
     "max_target_length",
     "per_device_batch_size",
 )
+# The same for FLUX and WAN.
+DIFFUSION_KEYS = (
+    "hardware",
+    "steps",
+    "decoder_block",
+    "base_emb_dim",
+    "base_num_query_heads",
+    "head_dim",
+    "base_mlp_dim",
+    "base_num_decoder_layers",
+    "num_single_layers",
+    "latent_channels",
+    "vae_spatial_factor",
+    "vae_temporal_factor",
+    "text_dim",
+    "pooled_text_dim",
+    "rope_axes_dims",
+    "guidance_embeds",
+    "resolution",
+    "height",
+    "width",
+    "num_frames",
+    "max_sequence_length",
+    "per_device_batch_size",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,16 +70,19 @@ class Workload:
     keys: dict[str, Any]  # The resolved values of `SHARED_KEYS`.
     documents: list[list[int]]  # For each row, the lengths of those that are packed into it.
 
+    torch_script: ClassVar[str] = "transformers_train.py"
+
     @classmethod
     def load(cls, name: str, overrides: Sequence[str]) -> "Workload":
         """The bundled workload `name`. An override that only some trainers would follow is refused."""
-        for override in overrides:
-            if override.partition("=")[0] not in (*SHARED_KEYS, "tiny", "synthetic_documents_per_row"):
-                raise ConfigError(
-                    f"The peers cannot follow `{override}`. They follow {', '.join(SHARED_KEYS)}."
-                )
         arguments = [f"workloads/{name}.yml", *overrides]
         config, _ = pyconfig.resolve(["compare", *arguments])
+        shared = DIFFUSION_KEYS if is_diffusion(config.decoder_block) else SHARED_KEYS
+        for override in overrides:
+            if override.partition("=")[0] not in (*shared, "tiny", "synthetic_documents_per_row"):
+                raise ConfigError(f"The peers cannot follow `{override}`. They follow {', '.join(shared)}.")
+        if is_diffusion(config.decoder_block):
+            return DiffusionWorkload.of(name, arguments, config)
         if config.decoder_block not in ("llama2", "mistral", "mixtral") or config.attention_type == "mla":
             raise ConfigError(
                 "The peers are set up for llama2, mistral and mixtral, without latent attention."
@@ -84,6 +115,34 @@ class Workload:
             mlp = width * (keys["num_experts"] + 3 * keys["base_moe_mlp_dim"] * keys["num_experts_per_tok"])
         layer = projections + 2 * query_width * mean_keys_seen + mlp
         return 6 * (keys["base_num_decoder_layers"] * layer + width * keys["vocab_size"])
+
+
+@dataclasses.dataclass(frozen=True)
+class DiffusionWorkload(Workload):
+    """Each row is one picture or clip."""
+
+    forward_flops: int  # of one row
+
+    torch_script: ClassVar[str] = "diffusers_train.py"
+
+    @classmethod
+    def of(cls, name: str, arguments: list[str], config: Config) -> "DiffusionWorkload":
+        spec = model_spec(config)
+        assert isinstance(spec, DiffusionSpec)
+        if config.decoder_block == "flux" and config.base_mlp_dim != 4 * config.base_emb_dim:
+            raise ConfigError("In diffusers' FLUX, base_mlp_dim is 4 times base_emb_dim.")
+        keys = {key: config[key] for key in DIFFUSION_KEYS} | {"rope_axes_dims": spec.rope_dims}
+        token_shape = LatentFormat(config).token_shape
+        rows = [list(token_shape)] * math.ceil(config.per_device_batch_size)
+        return cls(name, arguments, keys, rows, spec.flops(token_shape))
+
+    @property
+    def tokens_per_step(self) -> int:
+        return round(self.keys["per_device_batch_size"] * self.documents[0][0])
+
+    @property
+    def flops_per_token(self) -> float:
+        return 3 * self.forward_flops / self.documents[0][0]
 
 
 def _documents(config: Config) -> list[list[int]]:

@@ -27,6 +27,7 @@ from maxtrain.kernels.cpu import decoding as native_decoding
 from maxtrain.kernels.cpu.decoding import NATIVE_DECODING
 from maxtrain.kernels.cpu.matmul import CpuDotGeneral
 from maxtrain.kernels.cpu.training import NATIVE, NativeGrouped
+from maxtrain.kernels.cpu.unmasked import NATIVE_UNMASKED
 from maxtrain.kernels.grouped.block_sparse import BlockSparse
 from maxtrain.kernels.grouped.megablox import Megablox
 from maxtrain.kernels.grouped.request import ChipGroupedKernel, GroupedRequest
@@ -39,7 +40,7 @@ from maxtrain.runtime import process
 from maxtrain.runtime.chip import Chip
 
 ATTENTION: dict[str, tuple[AttentionKernel, ...]] = {
-    "cpu": (NATIVE, BLOCKWISE),
+    "cpu": (NATIVE_UNMASKED, NATIVE, BLOCKWISE),
     "cuda": (CUDNN, TRITON, BLOCKWISE),
     "rocm": (TRITON, BLOCKWISE),
     "tpu": (SPLASH, BLOCKWISE),

@@ -10,6 +10,8 @@ from jax.extend.core import Primitive
 
 from maxtrain.kernels.attention.masks import Segments, pad_length
 from maxtrain.kernels.attention.request import (
+    NON_CAUSAL,
+    OTHER_LENGTH,
     AttentionKernel,
     AttentionRequest,
     Context,
@@ -17,6 +19,7 @@ from maxtrain.kernels.attention.request import (
     Queries,
     Sinks,
     Values,
+    unless_causal_or_unmasked,
 )
 
 _LENGTH_MULTIPLE = 128  # its backward pass wants round lengths
@@ -25,15 +28,18 @@ _LENGTH_MULTIPLE = 128  # its backward pass wants round lengths
 def _cudnn(
     request: AttentionRequest, q: Queries, k: Keys, v: Values, segments: Segments, sinks: Sinks
 ) -> Context:
-    length = q.shape[1]
+    batch, length = q.shape[:2]
+    keys = k.shape[1]
     q, k, v = (pad_length(x, _LENGTH_MULTIPLE) for x in (q, k, v))
+    shows_padding = not request.mask.causal and keys != k.shape[1]
     window = (request.mask.window - 1, 0) if request.mask.window else None
     context = jax.nn.dot_product_attention(
         q,
         k,
         v,
         scale=request.scale,
-        is_causal=True,
+        is_causal=request.mask.causal,
+        key_value_seq_lengths=jnp.full(batch, keys, jnp.int32) if shows_padding else None,
         local_window_size=window,
         implementation="cudnn" if request.chip.platform == "cuda" else "xla",  # the latter for tests
     )
@@ -49,7 +55,7 @@ def _limits(request: AttentionRequest) -> list[str]:
     if request.chip.cuda_capability < 8:
         return ["it needs an NVIDIA GPU, Ampere or later"]
     largest = 256 if request.chip.cuda_capability >= 9 else 128
-    limits = []
+    limits = unless_causal_or_unmasked(request)
     if not request.chip.present:
         limits.append("it cannot be compiled without a card")
     if request.dtype != jnp.bfloat16:
@@ -61,4 +67,4 @@ def _limits(request: AttentionRequest) -> list[str]:
     return limits
 
 
-CUDNN = AttentionKernel("cudnn", _cudnn, frozenset({"window"}), _limits)
+CUDNN = AttentionKernel("cudnn", _cudnn, frozenset({"window", NON_CAUSAL, OTHER_LENGTH}), _limits)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from maxtrain.kernels.attention.masks import Mask, Segments
+from maxtrain.kernels.attention.masks import NO_MASK, Mask, Segments
 from maxtrain.runtime.chip import Chip
 
 Queries = Float[Array, "batch queries heads head_dim"]
@@ -67,6 +67,13 @@ class AttentionKernel:
         """Why it cannot serve the request; empty if it can."""
         missing = sorted(request.features - self.features)
         return self.limits(request) + [f"it has no {feature}" for feature in missing]
+
+
+def unless_causal_or_unmasked(request: AttentionRequest) -> list[str]:
+    """The objection of a kernel that has only these two forms: causal self-attention, and no mask at all."""
+    if request.mask == NO_MASK or (request.mask.causal and request.same_length):
+        return []
+    return ["its masks are all for causal self-attention"]
 
 
 def cap(scores: Array, limit: float | None) -> Array:

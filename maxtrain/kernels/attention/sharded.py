@@ -2,11 +2,13 @@
 
 Under context parallelism, devices trade their parts of the sequence for whole sequences of fewer
 heads (Jacobs et al., 2023, DeepSpeed Ulysses). So every kernel and mask works, and the causal work is even.
+With no mask the work is even anyway, so a device may instead keep its queries and gather the keys.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from maxtrain.kernels.attention.decoding import Cached, DecodingKernel
-from maxtrain.kernels.attention.masks import Segments, pad_length
+from maxtrain.kernels.attention.masks import NO_MASK, Segments, pad_length
 from maxtrain.kernels.attention.request import (
     AttentionKernel,
     AttentionRequest,
@@ -47,8 +49,14 @@ def attend(
     if mesh.size == 1:
         return on_device(q, k, v, segments, sinks)
     if by_length := split_of(mesh, "length", q.shape[1]):
-        on_device = functools.partial(_on_whole_sequences, on_device, by_length, keys)
         length_shards = shard_count(mesh, by_length)
+        own_heads = q.shape[2] // shard_count(mesh, split_of(mesh, "heads", q.shape[2]))
+        trade_is_wasteful = own_heads % length_shards or keys * length_shards <= q.shape[1]
+        if request.mask == NO_MASK and trade_is_wasteful:
+            on_device = functools.partial(kernel.attend, replace(request, same_length=False))
+            on_device = functools.partial(_on_all_keys, on_device, by_length, keys)
+        else:
+            on_device = functools.partial(_on_whole_sequences, on_device, by_length, keys)
         if keys % length_shards:  # padded for the trade, and cut again after it
             k = pad_length(k, length_shards)
             v = pad_length(v, length_shards)
@@ -97,6 +105,20 @@ def _repeat_heads(devices: int, k: Keys, v: Values) -> tuple[Keys, Values]:
     if copies == 1:
         return k, v
     return jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
+
+
+def _on_all_keys(
+    on_device: Callable[..., Context],
+    axes: tuple[str, ...],
+    keys: int,
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segments: Segments,
+    sinks: Sinks,
+) -> Context:
+    k, v = (lax.all_gather(x, axes, axis=1, tiled=True)[:, :keys] for x in (k, v))
+    return on_device(q, k, v, segments, sinks)
 
 
 def _on_whole_sequences(

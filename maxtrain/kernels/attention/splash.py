@@ -1,11 +1,15 @@
 """JAX's splash attention, a Pallas kernel for TPUs."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from maxtrain.kernels.attention.masks import Segments, document_starts, pad_length
 from maxtrain.kernels.attention.request import (
+    NON_CAUSAL,
+    OTHER_LENGTH,
     AttentionKernel,
     AttentionRequest,
     Context,
@@ -13,9 +17,12 @@ from maxtrain.kernels.attention.request import (
     Queries,
     Sinks,
     Values,
+    unless_causal_or_unmasked,
 )
 
 _LANES = 128  # a TPU tile's width
+_BLOCKS = (512, 256, _LANES)
+_LONG = 8192  # A longer sequence is padded to the largest block, which then costs little.
 _BLOCK_NAMES = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
 
 
@@ -25,13 +32,15 @@ def _splash(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     length, heads = q.shape[1:3]
+    keys = k.shape[1]
     q = (q.astype(jnp.float32) * request.scale).astype(q.dtype)
-    q, k, v = (pad_length(x, _LANES).swapaxes(1, 2) for x in (q, k, v))
-    padded = q.shape[2]
-    shape = (padded, padded)
-    window = request.mask.window
-    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
-    block = next(size for size in (512, 256, _LANES) if padded % size == 0)
+    multiple = _BLOCKS[0] if length > _LONG else _LANES
+    q, k, v = (pad_length(x, multiple).swapaxes(1, 2) for x in (q, k, v))
+    shape = (q.shape[2], k.shape[2])
+    mask: splash.Mask = splash.CausalMask(shape) if request.mask.causal else splash.FullMask(shape)
+    if window := request.mask.window:
+        mask = splash.LocalMask(shape, (window - 1, 0), 0)
+    block = next(size for size in _BLOCKS if math.gcd(*shape) % size == 0)
     sizes: dict = {f"block_{name}": block for name in _BLOCK_NAMES}
     # The kernel's mask tables must be constants, not values traced inside a scan or a remat.
     with jax.ensure_compile_time_eval():
@@ -45,17 +54,21 @@ def _splash(
 
     def one_sequence(q: Array, k: Array, v: Array, documents: Array | None) -> Array:
         ids = None if documents is None else splash.SegmentIds(documents, documents)
+        if not request.mask.causal and keys != shape[1]:  # The added keys are a document of their own.
+            is_added = jnp.arange(shape[1]) >= keys
+            ids = splash.SegmentIds(jnp.zeros(shape[0], jnp.int32), is_added.astype(jnp.int32))
         return kernel(q, k, v, ids, sinks=None if sinks is None else sinks.astype(jnp.float32))
 
     # Where its document starts names it, even if two documents were given one id.
     documents = None
     if segments is not None:
-        documents = document_starts(padded, pad_length(segments, _LANES))
+        documents = document_starts(shape[1], pad_length(segments, multiple))
     return jax.vmap(one_sequence)(q, k, v, documents).swapaxes(1, 2)[:, :length]
 
 
 def _limits(request: AttentionRequest) -> list[str]:
-    return [] if request.chip.platform == "tpu" else ["it needs a TPU"]
+    return unless_causal_or_unmasked(request) if request.chip.platform == "tpu" else ["it needs a TPU"]
 
 
-SPLASH = AttentionKernel("splash", _splash, frozenset({"window", "segments", "soft_cap", "sinks"}), _limits)
+_FEATURES = frozenset({"window", "segments", "soft_cap", "sinks", NON_CAUSAL, OTHER_LENGTH})
+SPLASH = AttentionKernel("splash", _splash, _FEATURES, _limits)

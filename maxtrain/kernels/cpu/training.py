@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtrain.kernels.attention.masks import Segments, in_causal_blocks
+from maxtrain.kernels.attention.masks import NO_MASK, Segments, in_causal_blocks
 from maxtrain.kernels.attention.request import (
     AttentionKernel,
     AttentionRequest,
@@ -110,7 +110,7 @@ NATIVE = AttentionKernel(
     _attention,
     frozenset({"window", "chunk", "segments", "soft_cap", "sinks"}),
     _limits,
-    suits=lambda request: _is_supported(request.chip, request.dtype),
+    suits=lambda request: request.mask != NO_MASK and _is_supported(request.chip, request.dtype),
 )
 
 

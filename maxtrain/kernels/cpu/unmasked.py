@@ -1,0 +1,73 @@
+"""The attention kernel of `unmasked.cc`. It computes in float32, whatever its operands' type."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtrain.kernels.attention.masks import NO_MASK, Segments
+from maxtrain.kernels.attention.request import (
+    NON_CAUSAL,
+    OTHER_LENGTH,
+    AttentionKernel,
+    AttentionRequest,
+    Context,
+    Keys,
+    Queries,
+    Sinks,
+    Values,
+)
+from maxtrain.kernels.cpu.build import build_error
+
+
+def _call(name: str, shapes: list[tuple[int, ...]], *operands: Array, scale: float) -> Any:
+    results = [ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    kernel = jax.ffi.ffi_call(f"maxtrain_{name}", results, vmap_method="sequential")
+    return kernel(*(x.astype(jnp.float32) for x in operands), scale=np.float32(scale))
+
+
+def _forward(scale: float, q: Queries, k: Keys, v: Values) -> tuple[Context, Any]:
+    batch, length, heads, _ = q.shape
+    shapes = [(batch, length, heads, v.shape[3]), (batch, heads, length)]
+    context, log_sum = _call("attend_unmasked", shapes, q, k, v, scale=scale)
+    context, log_sum = checkpoint_name((context.astype(q.dtype), log_sum), "context")
+    return context, (q, k, v, context, log_sum)
+
+
+def _backward(scale: float, saved: Any, d_context: Array) -> tuple[Array, ...]:
+    inputs = saved[:3]
+    gradients = _call("attend_unmasked_backward", [x.shape for x in inputs], *saved, d_context, scale=scale)
+    return tuple(gradient.astype(x.dtype) for gradient, x in zip(gradients, inputs, strict=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(scale: float, q: Queries, k: Keys, v: Values) -> Context:
+    return _forward(scale, q, k, v)[0]
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _attention(
+    request: AttentionRequest, q: Queries, k: Keys, v: Values, segments: Segments, sinks: Sinks
+) -> Context:
+    group = q.shape[2] // k.shape[2]
+    return _attend(request.scale, q, jnp.repeat(k, group, axis=2), jnp.repeat(v, group, axis=2))
+
+
+def _limits(request: AttentionRequest) -> list[str]:
+    error = build_error("unmasked")
+    return [error] if error else []
+
+
+NATIVE_UNMASKED = AttentionKernel(
+    "native",
+    _attention,
+    frozenset({NON_CAUSAL, OTHER_LENGTH}),
+    _limits,
+    suits=lambda request: request.mask == NO_MASK,
+)

@@ -1,0 +1,94 @@
+// Float32 vectors as wide as the processor's, with an exponential and a matmul for operands in the cache.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kVectors = 4;  // a vector's values, and the vectors of a row that fit in registers
+#elif defined(__AVX__)
+constexpr int kLanes = 8, kVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kVectors = 4;
+#else
+constexpr int kLanes = 4, kVectors = 2;
+#endif
+constexpr int kRows = 6;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
+
+inline Floats& At(float* x) { return *reinterpret_cast<Floats*>(x); }
+inline const Floats& At(const float* x) { return *reinterpret_cast<const Floats*>(x); }
+inline int64_t InWholeVectors(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
+inline Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// 2 to the power of x, for x up to 127. It is good to 2e-7, stops at 2^-100, and keeps a NaN.
+inline Floats Exp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // the sum's last bits are round(x), as a biased exponent
+  x = Larger(Floats{} - 100, x);
+  Floats rounded = x + kRounder;
+  Floats r = x - (rounded - kRounder);
+  Floats series = 1.3333558e-3f + r * 1.5403530e-4f;  // the coefficients are (ln 2)^n / n!
+  series = 9.6181291e-3f + r * series;
+  series = 5.5504109e-2f + r * series;
+  series = 2.4022651e-1f + r * series;
+  series = 6.9314718e-1f + r * series;
+  return (1 + r * series) * (Floats)((Integers)rounded << 23);
+}
+
+// Rows that are `stride` values apart.
+struct Matrix {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix From(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
+};
+
+// A matmul's left operand. It is read one value at a time, so a transposed one costs nothing.
+struct Left {
+  const float* data;
+  int64_t row_stride, step;
+
+  static Left Plain(Matrix x) { return {x.data, x.stride, 1}; }
+  static Left Transposed(Matrix x) { return {x.data, 1, x.stride}; }
+  Left From(int64_t row) const { return {data + row * row_stride, row_stride, step}; }
+};
+
+template <bool Add, int Rows, int Vectors>
+inline void MultiplyInRegisters(Left a, Matrix b, Matrix y, int64_t summed) {
+  Floats sums[Rows][Vectors];
+#pragma GCC unroll 24
+  for (int n = 0; n < Rows * Vectors; n++)
+    sums[n / Vectors][n % Vectors] = Add ? At(y[n / Vectors] + n % Vectors * kLanes) : Floats{};
+  const float *left = a.data, *right = b.data;
+#pragma GCC unroll 2
+  for (int64_t p = 0; p < summed; p++, left += a.step, right += b.stride)
+#pragma GCC unroll 24
+    for (int n = 0; n < Rows * Vectors; n++)
+      sums[n / Vectors][n % Vectors] += left[n / Vectors * a.row_stride] * At(right + n % Vectors * kLanes);
+#pragma GCC unroll 24
+  for (int n = 0; n < Rows * Vectors; n++)
+    At(y[n / Vectors] + n % Vectors * kLanes) = sums[n / Vectors][n % Vectors];
+}
+
+template <bool Add, int Vectors>
+__attribute__((noinline)) void MultiplyColumns(Left a, Matrix b, Matrix y, int64_t rows, int64_t summed) {
+  int64_t row = 0;
+  for (; row + kRows <= rows; row += kRows)
+    MultiplyInRegisters<Add, kRows, Vectors>(a.From(row), b, y.From(row), summed);
+  for (; row + 4 <= rows; row += 4) MultiplyInRegisters<Add, 4, Vectors>(a.From(row), b, y.From(row), summed);
+  for (; row < rows; row++) MultiplyInRegisters<Add, 1, Vectors>(a.From(row), b, y.From(row), summed);
+}
+
+// y = a times b, or with `Add` y += that. `columns` is a whole number of vectors.
+template <bool Add>
+void Multiply(Left a, Matrix b, Matrix y, int64_t rows, int64_t summed, int64_t columns) {
+  int64_t column = 0;
+  for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes)
+    MultiplyColumns<Add, kVectors>(a, b.From(0, column), y.From(0, column), rows, summed);
+  for (; column < columns; column += kLanes)
+    MultiplyColumns<Add, 1>(a, b.From(0, column), y.From(0, column), rows, summed);
+}
