@@ -29,6 +29,7 @@ class RunFolder:
         self.config = self.path / "config.yml"
         self.history = self.path / "history.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.pictures = self.path / "samples"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer"

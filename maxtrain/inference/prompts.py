@@ -85,11 +85,15 @@ def as_text(prompt: Prompt) -> str:
     return "\n".join([*lines, "assistant: "])
 
 
+def check_unicode(prompt: str) -> None:
+    if _SURROGATE.search(prompt):
+        raise DataError(f"The prompt {prompt[:40]!r} is not valid UTF-8.")
+
+
 def encode_prompt(settings: PromptSettings, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """A conversation always goes through the chat template, and text does with `use_chat_template`."""
     start = as_text(prompt)[:40]
-    if _SURROGATE.search(as_text(prompt)):
-        raise DataError(f"The prompt {start!r} is not valid UTF-8.")
+    check_unicode(as_text(prompt))
     if isinstance(prompt, Conversation):
         ids = ChatTemplate(tokenizer).prompt_ids(prompt.messages, prompt.tools, prompt.variables)
     elif settings.use_chat_template:

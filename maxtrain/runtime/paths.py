@@ -64,15 +64,16 @@ def absolute(path: epath.PathLike) -> epath.Path:
     return _LiteralPath(path) if os.fspath(path).startswith("gs://") else epath.Path(path)
 
 
-def replace_file(path: epath.Path, text: str) -> None:
+def replace_file(path: epath.Path, content: str | bytes) -> None:
     """Whatever stops this, the file is the old one or the new one."""
+    data = content.encode() if isinstance(content, str) else content
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_remote(path):
-        path.write_text(text)
+        path.write_bytes(data)
         return
     draft = path.with_name(f".{path.name}.draft")
     try:
-        draft.write_text(text)
+        draft.write_bytes(data)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise CheckpointError(f"Cannot write {path}: {error.strerror}.") from error

@@ -11,7 +11,7 @@ import numpy as np
 from maxtrain.api import Config, TrainState, Weights
 from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.config import tokenizer_choice, values
-from maxtrain.config.evaluation import measures_loss_in_training
+from maxtrain.config.evaluation import measures_loss_in_training, sample_interval
 from maxtrain.config.saving import to_dict, to_yaml
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.runtime import allocator, process
@@ -27,6 +27,7 @@ from maxtrain.training.callbacks.evaluation import PeriodicEvaluation
 from maxtrain.training.callbacks.metrics import MetricsSettings, MetricsWriter
 from maxtrain.training.callbacks.profiler import Profiler
 from maxtrain.training.callbacks.rounds import RoundLog
+from maxtrain.training.callbacks.samples import PeriodicSamples, Samples
 from maxtrain.training.callbacks.saving import Checkpointing, SavingSettings
 from maxtrain.training.callbacks.signals import StopOnSignal
 from maxtrain.training.callbacks.tasks import PeriodicTasks, Scores
@@ -72,6 +73,9 @@ class Run:
             counts = self._survey()
             evaluator = self._evaluator()
             self._task_scores = self._load_tasks()
+            self._samples = (
+                Samples(self.config, self.step.batch.mesh) if sample_interval(self.config) else None
+            )
             feed = self._closing(self.start.feed(self._open_feed))
             agreement.check_training_data(self.config, feed)
             agreement.check_tokenizer(self._tokenizer)
@@ -224,6 +228,10 @@ class Run:
             callbacks.append(PeriodicEvaluation(evaluate, config.eval_interval))
         if self._task_scores:
             callbacks.append(PeriodicTasks(self._task_scores, config.eval_interval, signals.wants_stop))
+        if self._samples:
+            callbacks.append(
+                PeriodicSamples(self._samples, self.folder.pictures, metrics, signals.wants_stop)
+            )
         callbacks += self.own.callbacks
 
         saving = self._closing(self._checkpointing(feed, metrics)) if config.enable_checkpointing else None

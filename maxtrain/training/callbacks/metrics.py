@@ -19,7 +19,7 @@ from maxtrain.runtime.paths import is_remote
 from maxtrain.runtime.text import to_json
 from maxtrain.settings import Settings
 from maxtrain.training.callbacks.chain import Essential
-from maxtrain.training.callbacks.tensorboard import EventWriter
+from maxtrain.training.callbacks.tensorboard import EventWriter, Picture
 from maxtrain.training.rows import Row
 
 _ROW_START = b'{"step": '
@@ -62,6 +62,12 @@ class MetricsWriter(Essential):
         """Appends rows that begin with their step to the run's `samples.jsonl`."""
         if samples:
             self._submit(self._write_samples, samples)
+
+    def add_pictures(self, step: int, pictures: dict[str, Picture]) -> None:
+        """Shows them in TensorBoard, without waiting for `log_period`."""
+        if self._events:
+            self._submit(self._events.add_pictures, step, pictures)
+            self.flush()
 
     def flush(self) -> Future:
         """Its result comes once every row so far is in its place."""

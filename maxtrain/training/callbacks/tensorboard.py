@@ -1,4 +1,4 @@
-"""Scalars as TensorBoard events, through tensorboardX."""
+"""Scalars and pictures as TensorBoard events, through tensorboardX."""
 
 import contextlib
 import os
@@ -6,7 +6,13 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Picture(NamedTuple):
+    content: bytes  # of a PNG or a GIF
+    height: int
+    width: int
 
 
 @contextlib.contextmanager
@@ -35,6 +41,11 @@ class EventWriter:
     def add(self, step: int, scalars: dict[str, float]) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
         self._write(step, summary={"value": values})
+
+    def add_pictures(self, step: int, pictures: dict[str, Picture]) -> None:
+        for name, (content, height, width) in pictures.items():
+            image = {"encoded_image_string": content, "height": height, "width": width}
+            self._write(step, summary={"value": [{"tag": name, "image": image}]})
 
     def flush(self) -> None:
         self._writer.flush()

@@ -1,0 +1,1 @@
+"""From prompts and noise to files of pictures and clips."""
