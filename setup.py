@@ -59,9 +59,10 @@ setup(
         "gcs": ["gcsfs"],
         "hf": ["datasets"],
         "eval": ["lm_eval>=0.4.13,<0.5"],
-        "diffusion": ["av", "pillow"],
+        "diffusion": ["av", "ftfy", "pillow"],
         "dev": [
             "av",
+            "ftfy",
             "import-linter",
             "mypy",
             "pillow",

@@ -5,14 +5,13 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import einops
 import numpy as np
 from jaxtyping import Float
 
 from maxtrain.diffusion.encoders.interface import EncodedText, Latents, Pixels
-from maxtrain.diffusion.encoders.prompts import report_cut
+from maxtrain.diffusion.encoders.prompts import CutNotice
 
 # Luminance, orange against blue, and green against magenta, each with its usual size in photographs.
 _COLOURS = np.array([[1, 1, 1], [1, 0, -1], [-1, 2, -1]]) / np.sqrt([[3], [2], [6]])
@@ -71,20 +70,20 @@ def _cosine(frequency: int, length: int) -> Float[np.ndarray, " length"]:
     return wave / np.linalg.norm(wave)
 
 
-@dataclass(frozen=True)
 class WordEncoder:
     """Each word or punctuation mark is a fixed random vector. It knows no meanings, and no order."""
 
-    text_dim: int
-    pooled_dim: int  # 0 for a model that takes no pooled vector
+    def __init__(self, text_dim: int, pooled_dim: int):
+        self.text_dim = text_dim
+        self.pooled_dim = pooled_dim  # 0 for a model that takes no pooled vector
+        self._cut_notice = CutNotice()
 
     def encode(self, prompts: Sequence[str], length: int) -> EncodedText:
         text = np.zeros((len(prompts), length, self.text_dim), np.float32)
         pooled = np.zeros((len(prompts), self.pooled_dim), np.float32)
         for row, prompt in enumerate(prompts):
             words = re.findall(r"\w+|\S", prompt.casefold())
-            if len(words) > length:
-                report_cut(prompt, len(words), length)
+            self._cut_notice.check(prompt, len(words), length)
             words = words[:length]
             for position, word in enumerate(words):
                 text[row, position] = _word_vector(word, self.text_dim)

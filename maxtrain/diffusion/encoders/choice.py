@@ -2,7 +2,11 @@
 
 from maxtrain.api import Config
 from maxtrain.diffusion.encoders.builtin import CosineAutoencoder, WordEncoder
+from maxtrain.diffusion.encoders.fingerprint import fingerprint
 from maxtrain.diffusion.encoders.interface import Autoencoder, TextEncoder
+from maxtrain.diffusion.encoders.pipeline import Pipeline
+from maxtrain.diffusion.encoders.text import FluxTextEncoder, FluxTextParts, WanTextEncoder
+from maxtrain.diffusion.encoders.vae import PretrainedAutoencoder
 from maxtrain.errors import ConfigError
 from maxtrain.models.diffusion.specs import DiffusionSpec
 from maxtrain.models.registry import model_spec
@@ -10,23 +14,46 @@ from maxtrain.models.registry import model_spec
 
 def autoencoder_for(config: Config) -> Autoencoder:
     """Its weights are read now, and freed with the object."""
-    _refuse_pretrained(config)
-    return CosineAutoencoder(config.latent_channels, config.vae_spatial_factor, config.vae_temporal_factor)
+    if not config.encoders_path:
+        return CosineAutoencoder(
+            config.latent_channels, config.vae_spatial_factor, config.vae_temporal_factor
+        )
+    vae = Pipeline.of(config).vae()
+    return PretrainedAutoencoder(vae.architecture, vae.tensors(), config.dtype)
 
 
 def text_encoder_for(config: Config) -> TextEncoder:
     """Its weights are read now, and freed with the object."""
-    _refuse_pretrained(config)
-    return WordEncoder(config.text_dim, _pooled_dim(config))
+    if not config.encoders_path:
+        return WordEncoder(config.text_dim, _pooled_dim(config))
+    parts = Pipeline.of(config).text(_pooled_dim(config))
+    if isinstance(parts, FluxTextParts):
+        return FluxTextEncoder(parts, config.dtype)
+    return WanTextEncoder(parts, config.dtype)
+
+
+def check_encoders(config: Config) -> None:
+    """Refuses encoders whose options do not suit the model. It neither reads nor downloads weights."""
+    if config.encoders_path:
+        pipeline = Pipeline.of(config)
+        pipeline.vae()
+        pipeline.text(_pooled_dim(config))
 
 
 def identify_encoders(config: Config) -> dict[str, str]:
     """Changes with the encoders' weights and options, and not with where they are stored."""
-    _refuse_pretrained(config)
-    patch = f"{config.vae_temporal_factor}x{config.vae_spatial_factor}x{config.vae_spatial_factor}"
+    if not config.encoders_path:
+        patch = f"{config.vae_temporal_factor}x{config.vae_spatial_factor}x{config.vae_spatial_factor}"
+        return {
+            "autoencoder": f"built-in, {config.latent_channels} cosines of {patch} pixels",
+            "text_encoder": f"built-in, {config.text_dim} wide, {_pooled_dim(config)} pooled",
+        }
+    pipeline = Pipeline.of(config)
+    vae = pipeline.vae()
+    text = pipeline.text(_pooled_dim(config))
     return {
-        "autoencoder": f"built-in, {config.latent_channels} cosines of {patch} pixels",
-        "text_encoder": f"built-in, {config.text_dim} wide, {_pooled_dim(config)} pooled",
+        "autoencoder": f"pretrained, {fingerprint(vae)}",
+        "text_encoder": f"pretrained, {fingerprint(*text)}",
     }
 
 
@@ -37,11 +64,6 @@ def describe_encoders(config: Config) -> str:
     if config.encoders_revision:
         return f"from {config.encoders_path} at {config.encoders_revision}"
     return f"from {config.encoders_path}"
-
-
-def _refuse_pretrained(config: Config) -> None:
-    if config.encoders_path:
-        raise ConfigError(f"encoders_path={config.encoders_path} cannot be read yet.")
 
 
 def _pooled_dim(config: Config) -> int:
