@@ -27,7 +27,7 @@ jax_distributed_heartbeat_timeout: 100  # [> 0] Seconds of silence after which a
 
 ## Architecture
 model_name: "default"  # A preset from `configs/models/`.
-hf_model: ""  # A Hugging Face folder or hub name. Supplies the architecture, weights and tokenizer.
+hf_model: ""  # A folder or hub name, of transformers or of diffusers. Supplies the architecture, the weights, and the tokenizer or encoders.
 hf_revision: ""  # The branch, tag or commit of `hf_model` on the hub; its default branch if unset.
 decoder_block: "llama2"  # The model family: a file in `maxtrain/models/families/`, or a plugin's.
 base_emb_dim: 2048  # [> 0, <= 131072] Model width.

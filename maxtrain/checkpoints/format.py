@@ -57,7 +57,9 @@ def open_checkpoint(name: str, key: str = "load_parameters_path") -> Checkpoint:
         return _read(path)
     if checkpoint := latest_checkpoint(path / "checkpoints") or latest_checkpoint(path):
         return checkpoint
-    hint = " It looks like a Hugging Face folder: use hf_model." if (path / "config.json").exists() else ""
+    hint = ""
+    if (path / "config.json").exists() or (path / "model_index.json").exists():
+        hint = " It looks like a Hugging Face folder: use hf_model."
     if (path / "adapter_config.json").exists():
         hint = " It looks like a PEFT folder: use lora.lora_restore_path."
     raise CheckpointError(f"{key}={name} holds no maxtrain checkpoint.{hint}")

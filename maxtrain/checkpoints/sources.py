@@ -13,18 +13,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
-from absl import logging
-
 from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.checksums import Checksums
 from maxtrain.checkpoints.format import Checkpoint, open_checkpoint
-from maxtrain.checkpoints.huggingface.config import open_model, overlooked_in
+from maxtrain.checkpoints.hf_layouts import hf_layout
 from maxtrain.checkpoints.huggingface.files import ModelFiles
 from maxtrain.checkpoints.huggingface.fingerprint import fingerprint_of
 from maxtrain.checkpoints.layout import ABOUT, WEIGHTS
 from maxtrain.checkpoints.peft.folder import PeftFolder, is_peft_folder
 from maxtrain.checkpoints.weight_settings import WeightSettings
-from maxtrain.errors import CheckpointError, ConfigError, first_few
+from maxtrain.errors import CheckpointError, ConfigError
 from maxtrain.runtime.paths import absolute
 
 if TYPE_CHECKING:
@@ -179,22 +177,13 @@ class HuggingFace:
         return f"from {self.name}"
 
     def keys(self) -> dict[str, Any]:
-        _, architecture = open_model(self.files)
-        if overlooked := overlooked_in(self.files):
-            logging.warning(
-                "transformers does not apply these options of %s, so neither do we: %s.",
-                self.name,
-                first_few(overlooked, 10),
-            )
-        return {**architecture, "tokenizer_path": self.name, "add_bos": None, "add_eos": None}
+        return hf_layout(self.files).keys()
 
     def read(self, blueprint: Blueprint, wanted: Shapes | None = None) -> Weights:
         return dict(self.stream(blueprint, blueprint.shapes if wanted is None else wanted))
 
     def stream(self, blueprint: Blueprint, wanted: Shapes) -> Iterator[tuple[str, Array]]:
-        from maxtrain.checkpoints.huggingface.weights import import_weights
-
-        return import_weights(self.files, blueprint, wanted)
+        return hf_layout(self.files).stream(blueprint, wanted)
 
     def pinned(self) -> dict[str, Any]:
         if commit := self.files.commit():
@@ -202,7 +191,7 @@ class HuggingFace:
         return _UNNAMED | {"hf_model": str(absolute(self.name))}
 
     def fingerprint(self) -> str:
-        return fingerprint_of(self.files)
+        return fingerprint_of(hf_layout(self.files).tensors())
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,30 @@
-"""The keys that named weights bring with them: their architecture and tokenizer."""
+"""The keys that named weights bring with them: their architecture, and their tokenizer or encoders."""
 
 from typing import Any
 
-from maxtrain.checkpoints.sources import HuggingFace, Saved, WeightSettings, source_of_keys
+from maxtrain.checkpoints.diffusers.config import encoder_keys
+from maxtrain.checkpoints.diffusers.folder import PipelineFolder, is_diffusers
+from maxtrain.checkpoints.huggingface.files import ModelFiles
+from maxtrain.checkpoints.sources import HuggingFace, Saved, WeightSettings, WholeModel, source_of_keys
 from maxtrain.config import values
 from maxtrain.config.hf_sizes import check_sizes
 from maxtrain.config.schema import all_keys, architecture_keys, default_values
 from maxtrain.errors import ConfigError
+from maxtrain.models.registry import is_diffusion
 
 TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tiktoken_encoding", "add_bos", "add_eos")
+# What a diffusion model needs, beside its weights, to make pictures like those that it was trained on.
+PIPELINE_KEYS = (
+    *("encoders_path", "encoders_revision"),
+    *("sampler", "flow_shift", "time_shift", "base_shift", "max_shift", "shift_token_range"),
+    *("num_inference_steps", "guidance_scale", "training_guidance_scale"),
+    *("resolution", "height", "width", "num_frames", "max_sequence_length"),
+)
+# Where the user sets one of these, the others that came with it no longer hold.
+_DISPLACED_BY = {
+    "encoders_path": ("encoders_revision",),
+    "resolution": ("height", "width"),
+}
 
 
 def brought_by_weights(asked: dict[str, Any]) -> dict[str, Any]:
@@ -16,11 +32,11 @@ def brought_by_weights(asked: dict[str, Any]) -> dict[str, Any]:
     source = source_of_keys(WeightSettings.of(default_values() | asked))
     if not source.is_stored:
         return {}
-    if isinstance(source, HuggingFace):
+    if isinstance(source, HuggingFace) and not is_diffusers(source.files):
         check_sizes(source.files)
     if isinstance(source, Saved) and _names_the_stored_tokenizer(asked, source):
         asked = asked | {"tokenizer_path": ""}
-    return brought_by(source.keys(), asked, source.describe())
+    return brought_by(source.keys() | _of_moved_base(asked, source), asked, source.describe())
 
 
 def brought_by(known: dict[str, Any], asked: dict[str, Any], origin: str) -> dict[str, Any]:
@@ -31,12 +47,30 @@ def brought_by(known: dict[str, Any], asked: dict[str, Any], origin: str) -> dic
     architecture = architecture_keys()
     brought = {name: defaults[name] for name in architecture}
     brought |= {name: known[name] for name in ("model_name", *architecture, *TOKENIZER_KEYS) if name in known}
+    brought |= _pipeline_keys(known, asked)
     if asked.get("tokenizer_path"):
         brought.pop("tokenizer_type", None)
         brought.pop("tiktoken_encoding", None)
     if asked.get("tokenizer_path") or asked.get("tokenizer_type") == "bytes":
-        del brought["tokenizer_path"]
+        brought.pop("tokenizer_path", None)
     return values.typed(brought, f"The weights {origin}")
+
+
+def _pipeline_keys(known: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+    if not is_diffusion(known["decoder_block"]):
+        return {}
+    displaced = [name for key, names in _DISPLACED_BY.items() if key in asked for name in names]
+    return {name: known[name] for name in PIPELINE_KEYS if name in known and name not in displaced}
+
+
+def _of_moved_base(asked: dict[str, Any], source: WholeModel) -> dict[str, Any]:
+    """Beside a LoRA run, `hf_model` says where its base is now, and so the encoders that came with that."""
+    if not (isinstance(source, Saved) and source.checkpoint.base and asked.get("hf_model")):
+        return {}
+    was_at = source.checkpoint.base["keys"]["hf_model"]
+    if not was_at or source.checkpoint.config.get("encoders_path") != was_at:
+        return {}
+    return encoder_keys(PipelineFolder(ModelFiles.of(default_values() | asked)))
 
 
 def _names_the_stored_tokenizer(asked: dict[str, Any], source: Saved) -> bool:

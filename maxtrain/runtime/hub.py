@@ -10,7 +10,11 @@ def commit_of(name: str, revision: str, token: str) -> str:
 
     A process asks once, so a push between two downloads cannot mix the files of two commits.
     """
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
-    file = hf_hub_download(name, "config.json", revision=revision or None, token=token or None)
+    download = functools.partial(hf_hub_download, name, revision=revision or None, token=token or None)
+    try:
+        file = download("config.json")
+    except errors.EntryNotFoundError:  # A diffusers pipeline has none at its top.
+        file = download("model_index.json")
     return Path(file).parent.name  # The hub's cache keeps files in snapshots/<commit>/.

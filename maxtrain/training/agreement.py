@@ -14,6 +14,7 @@ from etils import epath
 
 from maxtrain.api import Config, Format
 from maxtrain.checkpoints.checksums import Checksums
+from maxtrain.checkpoints.diffusers.folder import TRANSFORMER
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.layout import ABOUT
 from maxtrain.checkpoints.peft.folder import is_peft_folder
@@ -46,6 +47,7 @@ _PLACES = (
     "data_template_path",
     "reward_functions_path",
     "hf_model",
+    "encoders_path",
     "load_parameters_path",
     "load_full_state_path",
     "lora.lora_restore_path",
@@ -181,6 +183,8 @@ def _identify(checkpoint: Checkpoint) -> str:
 
 def _identify_folder(folder: epath.Path) -> str:
     """By pieces of a Hugging Face model's files. Training changes nearly every weight, so a few tell."""
+    if (folder / TRANSFORMER).is_dir():
+        folder /= TRANSFORMER
     pieces = []
     for path in sorted(path for path in folder.iterdir() if path.suffix == ".safetensors"):
         size = path.stat().length

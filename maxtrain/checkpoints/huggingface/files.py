@@ -17,6 +17,10 @@ from maxtrain.runtime.paths import absolute, is_remote
 from maxtrain.settings import Settings
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MODEL_INDEX = "model_index.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+# A model has either of the first two, and perhaps shards in place of the others.
+_ALTERNATIVES = (CONFIG, MODEL_INDEX, SINGLE, DIFFUSERS_WEIGHTS)
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 _LONGEST_HEADER = 100_000_000  # the safetensors format's own limit
 LARGEST_CONFIG = 4_000_000  # bytes
@@ -52,7 +56,7 @@ class ModelFiles(Settings):
         """The commit that all its files come from. Empty for a folder, also one that is gone."""
         if not absolute(self.hf_model).is_dir():
             with contextlib.suppress(CheckpointError):
-                if self.fetch(CONFIG):
+                if self.fetch(CONFIG) or self.fetch(MODEL_INDEX):
                     return commit_of(self.hf_model, self.hf_revision, self.hf_access_token)
         return ""
 
@@ -60,12 +64,14 @@ class ModelFiles(Settings):
         from huggingface_hub import errors, hf_hub_download
 
         token = self.hf_access_token
+        commit = ""
         try:
             commit = commit_of(self.hf_model, self.hf_revision, token)
             return epath.Path(hf_hub_download(self.hf_model, file, revision=commit, token=token or None))
         except Exception as error:  # The hub's client and its transports raise many kinds.
-            # Offline, the cache of a sharded model cannot say that there is no single file.
-            unknown = isinstance(error, errors.LocalEntryNotFoundError) and file != SINGLE
+            # Offline, the cache cannot say that the model has no such file.
+            may_be_absent = commit and posixpath.basename(file) in _ALTERNATIVES
+            unknown = isinstance(error, errors.LocalEntryNotFoundError) and not may_be_absent
             if isinstance(error, errors.EntryNotFoundError) and not unknown:
                 return None
             reason = str(error).strip().partition("\n")[0]

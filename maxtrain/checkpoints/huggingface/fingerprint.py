@@ -3,20 +3,21 @@
 import functools
 import os
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from maxtrain.checkpoints.huggingface.files import ModelFiles, Tensor, list_tensors
+from maxtrain.checkpoints.huggingface.files import Tensor
 from maxtrain.runtime import process
 from maxtrain.runtime.paths import is_remote
 
 _PIECE_BYTES = 2**24
 
 
-def fingerprint_of(model: ModelFiles) -> str:
+def fingerprint_of(stored: Iterable[Tensor]) -> str:
     """All processes call this, and each reads its share of the tensors."""
-    tensors = sorted(list_tensors(model), key=lambda tensor: tensor.name)
+    tensors = sorted(stored, key=lambda tensor: tensor.name)
     versions = {file: _version(file) for file in {tensor.file for tensor in tensors}}
     index, count = process.place()
     with ThreadPoolExecutor(8) as pool:

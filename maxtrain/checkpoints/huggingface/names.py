@@ -33,9 +33,14 @@ class Piece(NamedTuple):
     row: int | None = None
     outputs: slice = slice(None)  # of a fused tensor
     at: tuple[int, ...] = ()  # the place in a stack of layers, then the expert, where there are those
+    seen_as: tuple[int, ...] = ()  # the tensor's shape with some axes joined, if ours has fewer
 
     def view(self, stored: np.ndarray) -> np.ndarray:
+        stored = stored.reshape(self.seen_as) if self.seen_as else stored
         return (stored.T if self.transposed else stored)[..., self.outputs]
+
+
+Plan = dict[str, list[Piece]]  # by weight
 
 
 def usual_name(name: str, form: HfForm) -> str:

@@ -1,7 +1,7 @@
 """Loads a Hugging Face model onto the mesh. Each process reads only what its own devices hold."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,7 +10,15 @@ import numpy as np
 
 from maxtrain.checkpoints.huggingface.config import open_model
 from maxtrain.checkpoints.huggingface.files import ModelFiles, Tensor, list_tensors
-from maxtrain.checkpoints.huggingface.names import EMBEDDING, HEAD, NOT_NEEDED, Piece, pieces, usual_name
+from maxtrain.checkpoints.huggingface.names import (
+    EMBEDDING,
+    HEAD,
+    NOT_NEEDED,
+    Piece,
+    Plan,
+    pieces,
+    usual_name,
+)
 from maxtrain.errors import CheckpointError, first_few
 from maxtrain.layers.specs import ModelSpec
 from maxtrain.models.blueprint import Blueprint
@@ -43,7 +51,7 @@ class _Mxfp4:
         return values.reshape(self.shape[2], -1).T
 
 
-Stored = dict[str, Tensor | _Mxfp4]
+Stored = Mapping[str, Tensor | _Mxfp4]
 
 
 def import_weights(
@@ -68,14 +76,21 @@ def import_weights(
                 "Set logits_via_embedding=false to load both."
             )
     plan = {weight: pieces(form, spec, weight, x.shape, stored) for weight, x in blueprint.shapes.items()}
-    _check_match(name, stored, {piece.tensor: piece.shape for parts in plan.values() for piece in parts})
+    yield from load_by_plan(name, stored, plan, wanted)
+
+
+def load_by_plan(
+    model: str, stored: Stored, plan: Plan, wanted: dict[str, jax.ShapeDtypeStruct]
+) -> Iterator[tuple[str, jax.Array]]:
+    """The tensors must be just those that the plan names."""
+    _check_match(model, stored, {piece.tensor: piece.shape for parts in plan.values() for piece in parts})
     with ThreadPoolExecutor(8) as pool:
         for weight, x in wanted.items():
             yield weight, _load(x, plan[weight], stored, pool)
 
 
-def _by_usual_name(tensors: list[Tensor], form: HfForm) -> Stored:
-    stored: Stored = {}
+def _by_usual_name(tensors: list[Tensor], form: HfForm) -> dict[str, Tensor | _Mxfp4]:
+    stored: dict[str, Tensor | _Mxfp4] = {}
     for tensor in tensors:
         name = usual_name(tensor.name, form)
         if name in stored:
