@@ -235,16 +235,16 @@ def test_a_named_kernel_refuses_what_it_cannot_do_and_a_preference_falls_back():
 @pytest.mark.parametrize(
     ("features", "missing"),
     [
-        ({"causal": False}, "non-causal mask"),
-        ({"chunk": 8}, "chunk"),
-        ({"same_length": False}, "keys of another length"),
+        ({"causal": False, "window": 4}, "its masks are all for causal self-attention"),
+        ({"chunk": 8}, "it has no chunk"),
+        ({"same_length": False}, "its masks are all for causal self-attention"),
     ],
 )
 def test_the_vendors_kernels_object_to_masks_that_they_would_get_wrong(chip, features, missing):
     kernel, reason = selection.choose_attention(
         request_for(chip, "bfloat16", 128, 128, 1, **features), "flash"
     )
-    assert kernel is selection.ATTENTION[chip.platform][1] and reason.endswith(f"it has no {missing}")
+    assert kernel is selection.ATTENTION[chip.platform][1] and missing in reason
 
 
 def wider_window(request, *inputs):

@@ -31,6 +31,7 @@ SMALL = {
     "remat_policy": "none",
     # Plain SGD makes each weight's change its gradient. Adam would hide one that is off by a factor.
     "opt_type": "sgd",
+    "learning_rate": 0.1,
     "gradient_clipping_threshold": 0,
 }
 
@@ -46,6 +47,14 @@ def packed_batch(rows, vocab, seed):
         "segment_ids": np.cumsum(starts, axis=1) * real,
         "positions": index - np.maximum.accumulate(index * starts, axis=1),
     }
+
+
+def latent_batch(format, rows, seed):
+    """The last row is padding."""
+    examples = [format.random_row(seed, row) for row in range(rows)]
+    batch = {name: np.stack([example[name] for example in examples]) for name in format.fields}
+    batch["size"][-1] = 0
+    return batch
 
 
 def train(keys, axes):
@@ -77,8 +86,12 @@ def train(keys, axes):
     state = step.fresh_state(weights)
     losses, gradients = [], None
     for index in range(STEPS):
-        batch = step.batch.to_devices(packed_batch(step.batch.size, config.vocab_size, index))
-        state, metrics = compiled(state, {}, batch, np.int32(index), np.float32(0.1))
+        if "latents" in step.batch.fields:
+            rows = latent_batch(step.objective.format, step.batch.size, index)
+        else:
+            rows = packed_batch(step.batch.size, config.vocab_size, index)
+        batch = step.batch.to_devices(rows)
+        state, metrics = compiled(state, {}, batch, np.int32(index), np.float32(config.learning_rate))
         losses.append(float(metrics["loss"]))
         gradients = gradients or {name: np.asarray(state.weights[name]) - x for name, x in start.items()}
     held = {name: x.addressable_shards[0].data.size / x.size for name, x in state.weights.items()}

@@ -29,6 +29,12 @@ UNDIVIDED = WINDOWED | {"rows": 2, "vocab_size": 67, "base_num_query_heads": 6, 
 FP8 = UNWINDOWED | {"quantization": "fp8"}
 SCANNED = {"gradient_accumulation_steps": 2, "dropout_rate": 0.1, "remat_policy": "full"}
 QLORA = {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4", "lora.lora_module_path": "moe.(up|down)"}
+PICTURES = {"base_num_decoder_layers": 1, "text_dim": 12, "latent_channels": 2, "height": 48, "rows": 4}
+PICTURES |= {"learning_rate": 0.01}
+FLUX = PICTURES | {"model_name": "flux-dev", "num_single_layers": 1, "pooled_text_dim": 6, "width": 32}
+# Four devices do not divide its three heads, or the text.
+WAN = PICTURES | {"model_name": "wan2.1-1.3b", "num_frames": 5, "width": 32, "max_sequence_length": 3}
+WAN |= {"base_num_query_heads": 3, "base_emb_dim": 24}
 
 QUICK = {
     "dense, three axes": (DENSE, {"fsdp": 2, "tensor": 2, "context": 2}),
@@ -42,6 +48,8 @@ SLOW = {
     "dropless as on a GPU": (WINDOWED, {"expert": 8, "as_on_gpu": True}),
     "fp8 as on a GPU": (FP8, {"expert": 4, "tensor": 2, "as_on_gpu": True}),
     "scan, accumulation and dropout": (SCANNED, {"dcn_data": 2, "autoregressive": 4}),
+    "FLUX, three axes": (FLUX, {"fsdp": 2, "tensor": 2, "context": 2}),
+    "WAN, gathered keys": (WAN, {"tensor": 2, "context": 4}),
     "QLoRA on experts": (DROPLESS | QLORA, {"expert": 4, "tensor": 2}),
 }
 

@@ -1,0 +1,70 @@
+"""Attention with no mask, as diffusion models ask for it, at lengths that no tile divides."""
+
+import shutil
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from maxtrain.kernels import selection
+from maxtrain.kernels.attention.cudnn import CUDNN
+from maxtrain.kernels.attention.splash import SPLASH
+from maxtrain.kernels.cpu.unmasked import NATIVE_UNMASKED
+from maxtrain.runtime.chip import Chip
+from tests.kernels.test_attention import CPU, by_loop, problem, request_for, value_and_gradients
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs c++")
+H100 = Chip("cuda", "H100", "9.0")
+TPU = Chip("tpu", present=False)
+
+
+def assert_equals_a_loop(kernel, inputs):
+    assert kernel is not NATIVE_UNMASKED or not kernel.objections(inputs[0])  # which also builds it
+    for ours, exact in zip(value_and_gradients(kernel.attend, *inputs), by_loop(*inputs), strict=True):
+        np.testing.assert_allclose(ours, exact, atol=2e-5 * max(1, np.abs(exact).max()))
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("queries", "keys", "sizes"), [(1, 1, (10, 6)), (131, 101, (7, 83)), (64, 5, (72, 16)), (9, 96, (2, 1))]
+)
+def test_the_native_kernel_equals_a_loop(queries, keys, sizes):
+    assert_equals_a_loop(NATIVE_UNMASKED, problem(queries, sizes=sizes, keys=keys, causal=False))
+
+
+@needs_compiler
+def test_the_native_kernel_bears_huge_scores_and_keeps_a_nan():
+    request, q, k, v, _, _ = problem(70, keys=60, causal=False)
+    assert not NATIVE_UNMASKED.objections(request)
+    attend = jax.jit(lambda q, k: NATIVE_UNMASKED.attend(request, q, k, v, None, None))
+    best = np.einsum("bqhd,bkhd->bqhk", q, k.repeat(3, axis=2)).argmax(-1)
+    chosen = np.take_along_axis(v.repeat(3, axis=2), best[..., None], axis=1)
+    np.testing.assert_allclose(attend(1e7 * q, k), chosen, atol=1e-6)
+    assert np.isnan(attend(q, jnp.asarray(k).at[:, 55].set(np.nan))).all()
+
+
+@pytest.mark.parametrize(
+    "kernel", [CUDNN, pytest.param(SPLASH, marks=pytest.mark.slow)], ids=lambda k: k.name
+)
+def test_a_vendors_kernel_sees_none_of_the_keys_that_pad_its_tiles(kernel):
+    assert_equals_a_loop(kernel, problem(133, sizes=(8, 8), keys=21, causal=False))
+
+
+@pytest.mark.parametrize(("chip", "kernel"), [(H100, CUDNN), (TPU, SPLASH)])
+def test_a_vendors_kernel_takes_no_mask_or_a_causal_one(chip, kernel):
+    unmasked = request_for(chip, "bfloat16", 128, 128, 1, causal=False)
+    assert not kernel.objections(unmasked)
+    assert not kernel.objections(replace(unmasked, same_length=False))
+    assert kernel.objections(request_for(chip, "bfloat16", 128, 128, 1, causal=False, window=8))
+    assert kernel.objections(request_for(chip, "bfloat16", 128, 128, 1, same_length=False))
+
+
+@needs_compiler
+def test_a_cpu_takes_the_native_kernel_only_where_there_is_no_mask():
+    def chosen(**features):
+        return selection.choose_attention(request_for(CPU, "float32", 8, 8, 1, **features), "autoselected")
+
+    assert chosen(causal=False) == (NATIVE_UNMASKED, "")
+    assert chosen() == (selection.BLOCKWISE, "")
