@@ -139,6 +139,7 @@ class Format(abc.ABC):
     fields: Mapping[str, Field]
     columns: tuple[str, ...] | None = None  # those that `encode` reads; None is all
     token_shape: tuple[int, ...] = (1,)  # the tokens of one row, for FLOPs and tokens a second
+    counts_tokens: bool = True  # if not, the step line has no tokens and the logs are named as MaxDiffusion's
     packed: bool = False  # whether a row may hold several documents
     id_limit: int | None = None  # ids in the data must be below this, as well as below `vocab_size`
     needs_tokenizer: bool = False  # if so, `encode` finds the run's in `tokenizer`
@@ -151,6 +152,11 @@ class Format(abc.ABC):
     def complete(self, rows: Mapping[str, Any]) -> Mapping[str, Any]:
         """Adds the fields that a user's own feed may leave out of a batch."""
         return rows
+
+    def describe_rows(self, count: int) -> str:
+        """So many rows, in words, for the start-up summary."""
+        tokens = math.prod(self.token_shape)
+        return f"{count} sequences of {tokens} tokens" if tokens > 1 else f"{count} rows"
 
     def prepare_tokenizer(self, tokenizer: Tokenizer) -> None:
         """May add to a tokenizer what the run should store with it. A resumed run has the stored one."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from maxtrain import cli
 from maxtrain.api import Config
+from maxtrain.config.diffusion import refuse_for_text_command
 from maxtrain.errors import Interrupted
 from maxtrain.runtime import process
 
@@ -24,6 +25,7 @@ def decode(config: Config, show: Callable[[str], None] | None = None) -> dict[st
 
     After a signal it writes the results so far to `results_file`, and raises `Interrupted`.
     """
+    refuse_for_text_command(config)
     cli.start(config)
     from maxtrain.inference.completion import complete
 
@@ -38,7 +40,7 @@ def decode(config: Config, show: Callable[[str], None] | None = None) -> dict[st
 
 
 def main(argv: list[str]) -> None:
-    config = cli.configure(argv)
+    config = cli.configure(argv, check=refuse_for_text_command)
     show = functools.partial(print, end="", flush=True) if process.is_leader() else None
     decode(config, show)
 

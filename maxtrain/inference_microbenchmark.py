@@ -8,6 +8,7 @@ from typing import Any
 
 from maxtrain import cli
 from maxtrain.api import Config
+from maxtrain.config.diffusion import refuse_for_text_command
 from maxtrain.runtime import process
 from maxtrain.timing.table import format_table
 
@@ -16,6 +17,7 @@ __all__ = ["run_benchmarks"]
 
 def run_benchmarks(config: Config) -> dict[str, Any]:
     """Returns `sizes`, and of the stages asked for, `prefill` and `insert` by length and `autoregressive`."""
+    refuse_for_text_command(config)
     cli.start(config)
     from maxtrain.timing.inference import measure
 
@@ -53,7 +55,7 @@ def format_results(results: dict[str, Any]) -> str:
 
 
 def main(argv: list[str]) -> None:
-    config = cli.configure(argv)
+    config = cli.configure(argv, check=refuse_for_text_command)
     results = run_benchmarks(config)
     process.say("\n" + format_results(results))
 

@@ -13,6 +13,7 @@ from etils import epath
 
 from maxtrain import cli, pyconfig
 from maxtrain.api import Config
+from maxtrain.config.diffusion import refuse_for_text_command
 from maxtrain.errors import MaxtrainError
 from maxtrain.inference_microbenchmark import run_benchmarks
 from maxtrain.runtime import process
@@ -49,6 +50,7 @@ def _results_file(config: Config) -> epath.Path:
 
 def main(argv: list[str]) -> None:
     base = pyconfig.initialize(argv)
+    refuse_for_text_command(base)
     points = read_grid(base.inference_metadata_file)
     configs = [pyconfig.resolve(argv, **point | _OUTPUTS)[0] for point in points]  # a mistake shows at once
     if base.dry_run:

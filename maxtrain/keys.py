@@ -8,7 +8,7 @@ import json
 
 from maxtrain import cli
 from maxtrain.api import Key
-from maxtrain.config import maxtext, plugins
+from maxtrain.config import maxdiffusion, maxtext, plugins
 from maxtrain.config.schema import all_keys, describe_range
 
 
@@ -26,6 +26,7 @@ def reference(word: str = "") -> str:
         lines.append(row)
     if not word:
         lines += ["", "## MaxText's other keys", "", *_maxtexts_keys()]
+        lines += ["", "## MaxDiffusion's other keys", "", *_maxdiffusions_keys()]
     return "\n".join(lines)
 
 
@@ -44,6 +45,22 @@ def _maxtexts_keys() -> list[str]:
         "Accepted at this value only": neutral,
         "Other names for our keys": [f"`{name}` (`{ours}`)" for name, ours in maxtext.ALIASES.items()],
     }
+    return [f"- {title}: {', '.join(names)}." for title, names in groups.items()]
+
+
+def _maxdiffusions_keys() -> list[str]:
+    def aliases(table: dict[str, str]) -> list[str]:
+        return [f"`{name}` (`{ours}`)" for name, ours in table.items()]
+
+    neutral = [f"`{name}={json.dumps(value)}`" for name, (value, _) in maxdiffusion.NEUTRAL_ONLY.items()]
+    groups = {
+        "Other names for our keys": aliases(maxdiffusion.ALIASES),
+        "The same, on synthetic data": aliases(maxdiffusion.SYNTHETIC_ALIASES),
+        "[Translated](from-maxdiffusion.md#keys)": [f"`{name}`" for name in maxdiffusion.SWITCHES],
+        "Accepted at this value only": neutral,
+    }
+    for name, reason in maxdiffusion.NO_EFFECT.items():
+        groups.setdefault(f"No effect, since {reason}", []).append(f"`{name}`")
     return [f"- {title}: {', '.join(names)}." for title, names in groups.items()]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from absl import logging
 from ml_collections import FrozenConfigDict
 
-from maxtrain.config import files, plugins, published, teacher, values
+from maxtrain.config import files, plugins, published, teacher, translating, values
 from maxtrain.config.merging import merged_config
 from maxtrain.config.saving import to_dict
 from maxtrain.config.schema import all_keys
@@ -36,9 +36,7 @@ def resolve(argv: Sequence[str | os.PathLike[str]], **keywords: Any) -> tuple[Fr
     name, overrides = _split_arguments([os.fspath(argument) for argument in argv[1:]])
     chain = files.read_chain(files.locate(name, notices), notices)
     loaded = plugins.load_named(chain, [*overrides, keywords], notices)  # first, since they may add keys
-    in_files = [values.typed(given, str(path)) for path, given in chain]
-    on_line = values.merge(*(values.typed(override) for override in overrides), values.typed(keywords))
-    in_file, on_line = published.layered(in_files, on_line)
+    in_file, on_line = published.layered(*translating.typed_layers(chain, [*overrides, keywords], notices))
     on_line["plugins"] = loaded
     lent = teacher.lent_to_student(values.merge(in_file, on_line))
     config, about_keys = merged_config(in_file, on_line, name, lent)

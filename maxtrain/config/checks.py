@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ml_collections import FrozenConfigDict
 
-from maxtrain.config import chat, maxtext, rl
+from maxtrain.config import chat, diffusion, maxtext, rl
 from maxtrain.config.schema import all_keys
 from maxtrain.data.latents.sizes import Geometry
 from maxtrain.errors import ConfigError
@@ -18,6 +18,7 @@ _ON_TEXT = ("next_token", "distillation")  # the objectives that read plain text
 
 
 def check(config: FrozenConfigDict) -> None:
+    _refuse(*diffusion.problems(config))  # first, since the rules for another kind of model would mislead
     rules = _heads, _layers, _experts, _run, chat.problems, _distillation, _inference, rl.problems, _not_built
     _refuse(*(problem for rule in rules for problem in rule(config)))
     model_spec(config)

@@ -35,9 +35,9 @@ def locate(name: str, notices: list[str], beside: Path | None = None) -> Path:
         # A file called base.yml that includes base.yml means ours.
         if path.is_file() and not (given.name == "base.yml" and path.resolve() == beside):
             return path.resolve()
-    if given.parts[-2:] == ("configs", "base.yml"):
-        notices.append(f"{name} does not exist here, so maxtrain's own base.yml is used.")
-        return BASE
+    if given.parent.name == "configs" and given.name.startswith("base") and (BUNDLED / given.name).is_file():
+        notices.append(f"{name} does not exist here, so maxtrain's own {given.name} is used.")
+        return BUNDLED / given.name
     bundled = [str(path.relative_to(BUNDLED)) for path in BUNDLED.rglob("*.yml")]
     included = f" (the base_config of {beside})" if beside else ""
     raise ConfigError(f"The config file {name}{included} does not exist.{suggest(name, bundled)}")
@@ -134,5 +134,6 @@ def _plain(node: yaml.Node, source: str, depth: int) -> Any:
         name, line = str(_plain(key, source, depth + 1)), key.start_mark.line + 1
         if name in values:
             raise ConfigError(f"{source}: duplicate key {name}, on lines {lines[name]} and {line}. Keep one.")
-        values[name], lines[name] = _plain(value, source, depth + 1), line
+        is_deeper = name.endswith("logical_axis_rules")  # MaxDiffusion's hold lists of lists of lists.
+        values[name], lines[name] = _plain(value, source, depth if is_deeper else depth + 1), line
     return values

@@ -7,11 +7,11 @@ from typing import Any
 from ml_collections import FrozenConfigDict
 
 from maxtrain import registered
-from maxtrain.config import chat, maxtext, rl, values
+from maxtrain.config import chat, diffusion, maxtext, rl, values
 from maxtrain.config.schema import all_keys, architecture_keys
 from maxtrain.errors import ConfigError
 from maxtrain.layers.specs import ModelSpec
-from maxtrain.models.registry import model_spec
+from maxtrain.models.registry import is_diffusion, model_spec
 
 _FILES = "dataset_path dataset_name eval_dataset_name"
 _HF = "hf_path hf_name hf_data_dir hf_train_files hf_eval_files"
@@ -33,6 +33,8 @@ def notices_for(config: FrozenConfigDict, asked: dict[str, Any], unasked: dict[s
         yield "base_num_decoder_layers counts layers here; MaxText's gemma2 counts pairs of layers."
 
     left = [key for key in changed if asked[key] is not False]  # what is off anyway was honoured
+    if config.num_epoch == -1 and "num_epoch" in left:  # So was this, even by synthetic data.
+        left.remove("num_epoch")
     for holds, when, keys in _switched_off(config):
         if holds and (idle := [key for key in left if key in keys.split()]):
             yield f"These keys have no effect {when}: {', '.join(idle)}."
@@ -43,8 +45,11 @@ def _unused_by_architecture(config: FrozenConfigDict, unasked: dict[str, Any]) -
     """Puts the keys back one after another, since each of two may stand in for the other."""
     spec = model_spec(config)
     unused: dict[str, Any] = {}
+    outside_the_spec = ["decoder_block", "max_position_embeddings"]
+    if is_diffusion(config.decoder_block):
+        outside_the_spec += diffusion.AUTOENCODER_KEYS
     for key in architecture_keys():
-        if key in unasked and key not in ("decoder_block", "max_position_embeddings"):
+        if key in unasked and key not in outside_the_spec:
             trial = unused | {key: unasked[key]}
             with contextlib.suppress(ConfigError):
                 if model_spec(values.replaced(config, trial)) == spec:
@@ -80,6 +85,7 @@ def _switched_off(c: FrozenConfigDict) -> list[tuple[object, str, str]]:
     spec = model_spec(c)
     dense = not (isinstance(spec, ModelSpec) and any(block.moe for block in spec.layers))
     return [
+        *diffusion.switched_off(c),
         *rl.switched_off(c),
         (synthetic, "in training on synthetic data", _TRAINING if has_text else _DATA),
         (not synthetic, "without dataset_type=synthetic", "synthetic_documents_per_row"),

@@ -10,6 +10,12 @@ def read_preset(model_name: str) -> dict[str, Any]:
     return _read(files.BUNDLED / "models" / f"{model_name}.yml")
 
 
+def read_bundled(name: str) -> dict[str, Any]:
+    """The keys of a bundled config, with those that it includes."""
+    chain = files.read_chain(files.BUNDLED / name, notices=[])
+    return values.merge(*(values.typed(given, str(path)) for path, given in chain))
+
+
 def tiny_sizes() -> dict[str, Any]:
     return _read(files.BUNDLED / "tiny.yml")
 

@@ -18,6 +18,12 @@ HUB_NAMES = {
     "wan2.1-1.3b": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
     "wan2.1-14b": "Wan-AI/Wan2.1-T2V-14B-Diffusers",
 }
+CONFIGS = {
+    "flux-dev": "base_flux_dev.yml",
+    "flux-schnell": "base_flux_schnell.yml",
+    "wan2.1-1.3b": "base_wan_1_3b.yml",
+    "wan2.1-14b": "base_wan_14b.yml",
+}
 _HUB_KEYS = ("hf_model", "hf_revision")
 
 
@@ -46,7 +52,7 @@ def layered(files: list[Values], on_line: Values) -> tuple[Values, Values]:
 
     asked = values.merge(in_file, on_line)
     preset = preset_of(asked.get("hf_model", ""))
-    if preset and _names_a_run(asked):
+    if preset and names_a_run(asked):
         return _without(in_file, *_HUB_KEYS), _without(on_line, *_HUB_KEYS)
     if preset and asked.get("tiny") and asked.get("model_name", preset) in (preset, "default"):
         return _without(in_file, *_HUB_KEYS), _without(on_line, *_HUB_KEYS) | {"model_name": preset}
@@ -66,14 +72,14 @@ def brought_without_download(asked: Values) -> Values:
 def _given_way(earlier: Values, later: Values) -> Values:
     if later.get("resolution"):
         earlier = _without(earlier, "height", "width")
-    if later.get("hf_model") or _names_a_run(later):
+    if later.get("hf_model") or names_a_run(later):
         return _without(earlier, "model_name", "hf_revision", *SOURCE_KEYS)
     if later.get("model_name") in HUB_NAMES and preset_of(earlier.get("hf_model", "")):
         return earlier | {"hf_model": HUB_NAMES[later["model_name"]]}
     return earlier
 
 
-def _names_a_run(keys: Values) -> bool:
+def names_a_run(keys: Values) -> bool:
     """Whether they name a checkpoint of ours. One of an adapter knows where its base is."""
     if keys.get("load_parameters_path") or keys.get("load_full_state_path"):
         return True

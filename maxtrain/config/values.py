@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxtrain.api import Config, Key
-from maxtrain.config import files, maxtext
+from maxtrain.config import files, maxdiffusion, maxtext
 from maxtrain.config.schema import all_keys, key_groups, out_of_range
 from maxtrain.errors import ConfigError
 from maxtrain.settings import freeze
@@ -36,10 +36,10 @@ def typed(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     try:
         given = _with_dotted_names(given)
         for name, value in given.items():
-            mapping, dot, entry = name.partition(".")
-            if dot and mapping in _MAPPINGS:
-                name, value = mapping, {entry: value}
-            if mapping in maxtext.FORMATTING_KEYS:
+            group, dot, entry = name.partition(".")
+            if dot and group in _MAPPINGS:
+                name, value = group, {entry: value}
+            if group in maxtext.FORMATTING_KEYS:
                 _refuse_formatting(name, value)
                 continue
             if name in maxtext.ALIASES and value in ("", None):
@@ -67,11 +67,11 @@ def _with_dotted_names(given: Mapping[str, Any]) -> dict[str, Any]:
     students: dict[str, Any] = {}
     for name, value in given.items():
         if name == _STUDENT:
-            students |= _mapping(name, value)
+            students |= mapping(name, value)
         elif name.startswith(f"{_STUDENT}."):
             students[name.removeprefix(f"{_STUDENT}.")] = value
         elif name in key_groups():
-            for entry, setting in _mapping(name, value).items():
+            for entry, setting in mapping(name, value).items():
                 if f"{name}.{entry}" in given:
                     raise ConfigError(f"{name}.{entry} is set twice: with a dot, and under {name}. Keep one.")
                 flat[f"{name}.{entry}"] = setting
@@ -80,7 +80,7 @@ def _with_dotted_names(given: Mapping[str, Any]) -> dict[str, Any]:
     return flat | _with_dotted_names(students) if students else flat
 
 
-def _mapping(name: str, value: Any) -> dict[str, Any]:
+def mapping(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         value = files.parse(value, name)
     if value is not None and not hasattr(value, "items"):
@@ -123,7 +123,8 @@ def _find(name: str) -> Key:
     if name in foreign:
         return maxtext.foreign_key(name)
     in_groups = [f"{group}.{name}" for group in key_groups() if f"{group}.{name}" in keys]
-    hint = f" Did you mean {in_groups[0]}?" if in_groups else files.suggest(name, [*keys, *foreign])
+    known = [*keys, *foreign, *maxdiffusion.ALIASES, *maxdiffusion.SYNTHETIC_ALIASES]
+    hint = f" Did you mean {in_groups[0]}?" if in_groups else files.suggest(name, known)
     hint = hint or " `maxtrain keys` lists them all. One of your own needs its file in plugins."
     raise ConfigError(f"Unknown key {name}.{hint}")
 
@@ -218,7 +219,7 @@ def _example_item(key: Key) -> Any:
 
 
 def _teachers_keys(value: Any) -> dict[str, Any]:
-    given = _with_dotted_names(_mapping("teacher_overrides", value))
+    given = _with_dotted_names(mapping("teacher_overrides", value))
     for name in given:
         if name.partition(".")[0] in _NOT_FOR_A_TEACHER:
             raise ConfigError(f"teacher_overrides takes no {name}: the teacher shares the run's own.")
@@ -228,7 +229,7 @@ def _teachers_keys(value: Any) -> dict[str, Any]:
 def _template_variables(value: Any) -> dict[str, Any]:
     """A template would take the text `false` for true, so the command line's words are read as JSON."""
     variables = {}
-    for name, setting in _mapping("chat_template_kwargs", value).items():
+    for name, setting in mapping("chat_template_kwargs", value).items():
         if not name.isidentifier() or not isinstance(setting, str | int | float | None):
             raise ConfigError(f"chat_template_kwargs: {name} must be a name with one value, such as false.")
         if isinstance(setting, str) and re.fullmatch(r"(?i)true|false|null|-?(0|[1-9]\d*)(\.\d+)?", setting):

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from maxtrain import registered
 from maxtrain.api import Config, Field, Objective, Rollout, WeightInfo
 from maxtrain.config.building import blueprint_for
+from maxtrain.config.diffusion import training_notices
 from maxtrain.config.evaluation import measures_loss_in_training
 from maxtrain.config.schema import all_keys, changed_keys
 from maxtrain.data.formats import TextFormat
@@ -111,6 +112,7 @@ def objective_for(config: Config, own: Any = None) -> Objective:
 
 def idle_keys(config: Config, step: TrainStep, own: OwnCode) -> Iterator[str]:
     """Notices of the keys that turn out to do nothing, now that the model and the user's code are known."""
+    yield from training_notices(config)
     if idle := Masks.of(config).check_spared(step.info):
         yield f"adamw_mask: no weight matches {' or '.join(map(repr, idle))}."
 

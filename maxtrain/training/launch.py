@@ -6,6 +6,7 @@ from typing import Any
 from maxtrain.api import Config
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
+from maxtrain.config import published
 from maxtrain.config.building import mesh_for
 from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
 from maxtrain.data.loader import batch_fields
@@ -44,7 +45,7 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
     needed_bytes = _announce(config, step, own)
     results: dict[str, Any] = {"parameters": step.blueprint.parameters}
     if config.dry_run:
-        process.say(format_summary({"weights": weight_source(WeightSettings.of(config)).describe()}))
+        process.say(format_summary({"weights": _describe_unread_weights(config)}))
         return results | {"memory_bytes": needed_bytes}
 
     with folder.locked():
@@ -61,6 +62,12 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
         else:
             results |= Run(config, step, own, folder, start, task_manager).train()
     return results | {"run_folder": str(folder.path)}
+
+
+def _describe_unread_weights(config: Config) -> str:
+    if published.preset_of(config.hf_model):  # Its preset stood in, so the hub need not be asked.
+        return f"from {config.hf_model}"
+    return weight_source(WeightSettings.of(config)).describe()
 
 
 def _with_own_feed(config: Config, step: TrainStep, own: OwnCode) -> tuple[TrainStep, OwnCode]:

@@ -209,10 +209,11 @@ class Run:
         """In the order that they are called. A row is written before anything can end the run over it."""
         config = self.config
         callbacks: list[Any] = []
+        counts_tokens = self.step.objective.format.counts_tokens
         metrics = None
         if process.is_leader():
             metrics = self._closing(MetricsWriter(MetricsSettings.of(config), self.folder, self.start.step))
-            callbacks += [self._closing(Console(self._steps)), metrics]
+            callbacks += [self._closing(Console(self._steps, counts_tokens)), metrics]
         if isinstance(feed, RolloutFeed):
             callbacks.append(feed)
             if metrics:
@@ -225,7 +226,7 @@ class Run:
             evaluate = functools.partial(
                 evaluator, companions=companions, tokenizer=self._tokenizer, wants_stop=signals.wants_stop
             )
-            callbacks.append(PeriodicEvaluation(evaluate, config.eval_interval))
+            callbacks.append(PeriodicEvaluation(evaluate, config.eval_interval, not counts_tokens))
         if self._task_scores:
             callbacks.append(PeriodicTasks(self._task_scores, config.eval_interval, signals.wants_stop))
         if self._samples:

@@ -1,6 +1,5 @@
 """What a run says of itself before it starts, and the memory that it expects to need on one device."""
 
-import math
 import sys
 from typing import Any
 
@@ -83,8 +82,7 @@ def _describe_trained(step: TrainStep) -> str:
 
 
 def _describe_batch(step: TrainStep) -> str:
-    tokens = math.prod(step.objective.format.token_shape)
-    rows = f"{step.batch.rows} sequences of {tokens} tokens" if tokens > 1 else f"{step.batch.rows} rows"
+    rows = step.objective.format.describe_rows(step.batch.rows)
     if step.batch.microbatches == 1:
         return rows
     return f"{step.batch.microbatches} microbatches of {rows}"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from maxtrain.api import Config
+from maxtrain.errors import ConfigError
 from maxtrain.models.diffusion.keys import common_fields, tiny_keys
 from maxtrain.models.diffusion.specs import FLOW_MATCHING, FluxSpec
 
@@ -10,6 +11,8 @@ OBJECTIVE = FLOW_MATCHING
 
 
 def spec(config: Config) -> FluxSpec:
+    if config.num_frames > 1:
+        raise ConfigError("FLUX makes single pictures, so num_frames must be 1. For clips, use WAN.")
     return FluxSpec(
         **common_fields(config),
         single_depth=config.num_single_layers,

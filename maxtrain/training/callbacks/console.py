@@ -10,13 +10,17 @@ from maxtrain.training.rows import Row
 _COUNTS = ("eval/total_weights", "eval/documents")
 
 
-def step_line(row: Row) -> str:
-    return (
-        f"completed step: {row['step']}, seconds: {row['perf/step_time_seconds']:.3f}, "
-        f"TFLOP/s/device: {row['perf/per_device_tflops_per_sec']:.3f}, "
-        f"Tokens/s/device: {row['perf/per_device_tokens_per_sec']:.3f}, "
-        f"total_weights: {row['learning/total_weights']}, loss: {row['learning/loss']:.3f}"
-    )
+def step_line(row: Row, with_tokens: bool = True) -> str:
+    """MaxText's line. Without the tokens it is MaxDiffusion's."""
+    fields = [
+        f"completed step: {row['step']}",
+        f"seconds: {row['perf/step_time_seconds']:.3f}",
+        f"TFLOP/s/device: {row['perf/per_device_tflops_per_sec']:.3f}",
+    ]
+    if with_tokens:
+        fields.append(f"Tokens/s/device: {row['perf/per_device_tokens_per_sec']:.3f}")
+        fields.append(f"total_weights: {row['learning/total_weights']}")
+    return ", ".join([*fields, f"loss: {row['learning/loss']:.3f}"])
 
 
 def evaluation_line(row: Row) -> str:
@@ -33,13 +37,14 @@ def evaluation_line(row: Row) -> str:
 
 
 class Console(Callback):
-    def __init__(self, steps: range):
+    def __init__(self, steps: range, with_tokens: bool = True):
+        self._with_tokens = with_tokens
         self._bar = tqdm(
             total=steps.stop, initial=steps.start, unit="step", leave=False, disable=None, dynamic_ncols=True
         )
 
     def on_step(self, step: int, metrics: Row) -> None:
-        tqdm.write(step_line(metrics), file=sys.stdout)
+        tqdm.write(step_line(metrics, self._with_tokens), file=sys.stdout)
         if "eval/documents" in metrics:
             tqdm.write(evaluation_line(metrics), file=sys.stdout)
         sys.stdout.flush()

@@ -24,8 +24,11 @@ class Periodic(Callback):
 
 
 class PeriodicEvaluation(Periodic):
-    def __init__(self, evaluate: Callable[[Weights], dict[str, Any]], interval: int):
+    def __init__(
+        self, evaluate: Callable[[Weights], dict[str, Any]], interval: int, as_maxdiffusion: bool = False
+    ):
         super().__init__(interval)
+        self._as_maxdiffusion = as_maxdiffusion
         self._evaluate = evaluate
 
     def measure(self, step: int, state: TrainState) -> dict[str, float]:
@@ -34,4 +37,7 @@ class PeriodicEvaluation(Periodic):
         except CutShort:
             process.warn(f"The evaluation after step {step} was cut short, and is not reported.")
             return {}
-        return {f"eval/{_MAXTEXTS_NAMES.get(name, name)}": value for name, value in results.items()}
+        figures = {f"eval/{_MAXTEXTS_NAMES.get(name, name)}": value for name, value in results.items()}
+        if self._as_maxdiffusion:
+            figures["learning/eval_loss"] = results["loss"]
+        return figures

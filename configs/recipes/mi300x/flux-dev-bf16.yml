@@ -1,0 +1,8 @@
+# For 1 node of 8 MI300Xs, or more.
+base_config: base_flux_dev.yml
+
+hf_model: ""  # Name a pipeline to start from its weights.
+hardware: gpu
+resolution: 512
+per_device_batch_size: 8
+remat_policy: minimal_flash

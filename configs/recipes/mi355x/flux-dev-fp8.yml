@@ -1,0 +1,3 @@
+base_config: flux-dev-bf16.yml
+
+quantization: fp8
