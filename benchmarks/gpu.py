@@ -1,4 +1,4 @@
-"""Run the GPU tests, then time packed dense, MoE and window models on one GPU beside compiled PyTorch.
+"""Run the GPU tests, then time dense, MoE and window models, FLUX and WAN on one GPU beside compiled PyTorch.
 
     python -m benchmarks.gpu --torch PYTHON
     python -m benchmarks.gpu --torch PYTHON --rehearse      # the same path on CPU, at tiny size
@@ -22,10 +22,11 @@ from benchmarks.gpu_targets import format_targets, peak_tflops, targets
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.stopwatch import Budget
 from benchmarks.trainers import Maxtrain, PyTorch
-from benchmarks.workload import Workload
+from benchmarks.workload import DIFFUSION_KEYS, SHARED_KEYS, Workload
 from maxtrain.errors import MaxtrainError
 
 WORKLOADS = ("gpu_dense", "gpu_moe", "gpu_window")
+DIFFUSION_WORKLOADS = ("gpu_flux", "gpu_wan")
 REHEARSAL = ("tiny=true", "hardware=cpu", "steps=6", "per_device_batch_size=1")
 CHECKOUT = Path(__file__).parents[1]
 
@@ -42,11 +43,22 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         metavar="PYTHON",
         help="default: this one; empty leaves PyTorch out",
     )
+    add("--only", choices=("language", "diffusion"), help="time one kind of model")
     add("--rehearse", action="store_true", help="run on CPU at tiny size")
-    add("--minutes", type=float, default=10, help="cut runs short to end within this time (%(default)g)")
+    add("--minutes", type=float, default=15, help="cut runs short to end within this time (%(default)g)")
     add("--peak-tflops", type=float, metavar="RATE", help="the card's, for MFU; known for H100, H200, MI300X")
     add("--output", type=Path, default=Path("maxtrain_runs/gpu.json"), help="default: %(default)s")
     return parser.parse_intermixed_args(argv)
+
+
+def split_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those for the language models and those for FLUX and WAN. A key that both have goes to both."""
+    only_language = {*SHARED_KEYS, "synthetic_documents_per_row"} - {*DIFFUSION_KEYS}
+    only_diffusion = {*DIFFUSION_KEYS} - {*SHARED_KEYS}
+    return (
+        [override for override in overrides if override.partition("=")[0] not in only_diffusion],
+        [override for override in overrides if override.partition("=")[0] not in only_language],
+    )
 
 
 def run_tests(seconds: float) -> bool:
@@ -73,7 +85,12 @@ def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     deadline = time.monotonic() + 60 * options.minutes
     overrides = [*(REHEARSAL if options.rehearse else ["hardware=gpu"]), *options.overrides]
-    workloads = [Workload.load(name, overrides) for name in WORKLOADS]
+    for_language, for_diffusion = split_overrides(overrides)
+    workloads = []
+    if options.only != "diffusion":
+        workloads += [Workload.load(name, for_language) for name in WORKLOADS]
+    if options.only != "language":
+        workloads += [Workload.load(name, for_diffusion) for name in DIFFUSION_WORKLOADS]
     ours, peer = Maxtrain(sys.executable), PyTorch(options.torch)
     entries = [(ours, "bfloat16"), (ours, "fp8"), *([(peer, "bfloat16")] if peer.python else [])]
     # PyTorch takes one GPU, and JAX would take them all.
@@ -81,7 +98,7 @@ def main(argv: Sequence[str]) -> None:
 
     board = Scoreboard(options.output, [ours, peer] if peer.python else [ours], workloads[0].keys["hardware"])
     tests_passed = run_tests(seconds=(deadline - time.monotonic()) / 3)
-    attention = time_attention(overrides, seconds=(deadline - time.monotonic()) / 5)
+    attention = time_attention(for_language, seconds=(deadline - time.monotonic()) / 5)
     runs = [(workload, *entry) for workload in workloads for entry in entries]
     for done, (workload, trainer, precision) in enumerate(runs):
         # Up to twice an even share of the time left, since some compile far longer than others.

@@ -7,10 +7,12 @@ from jax.sharding import Mesh
 
 from maxtrain.api import Config, Format, Objective
 from maxtrain.config.building import model_name_of
-from maxtrain.config.evaluation import measures_loss
+from maxtrain.config.evaluation import measures_loss, sample_interval
 from maxtrain.data.loader import describe_data, survey_data
 from maxtrain.data.tokenizers import Tokenizer
+from maxtrain.diffusion.encoders.choice import describe_encoders
 from maxtrain.models.blueprint import Blueprint
+from maxtrain.models.registry import is_diffusion
 from maxtrain.models.summary import describe_model
 from maxtrain.objectives import NextToken
 from maxtrain.runtime import process
@@ -29,6 +31,7 @@ def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -
         "objective": "" if type(objective) is NextToken else type(objective).__name__,
         "companions": step.companions.describe(),
         "data": "your own feed" if own_feed else describe_data(config),
+        "encoders": _describe_encoders(config, own_feed),
         "rounds": objective.rollout.describe() if objective.rollout else "",
         "evaluation": describe_evaluation(config, own_feed),
         "tasks": _describe_tasks_in_training(config),
@@ -79,6 +82,14 @@ def _describe_trained(step: TrainStep) -> str:
         return ""
     trained = sum(x.size for x in state.trained.values())
     return f"{trained:,} parameters ({trained / step.blueprint.parameters:.1%}); the rest are frozen"
+
+
+def _describe_encoders(config: Config, own_feed: bool) -> str:
+    """Empty if the run neither reads files nor samples."""
+    reads_files = config.eval_dataset_path or not (own_feed or config.dataset_type == "synthetic")
+    if is_diffusion(config.decoder_block) and (reads_files or sample_interval(config)):
+        return describe_encoders(config)
+    return ""
 
 
 def _describe_batch(step: TrainStep) -> str:

@@ -1,5 +1,6 @@
 import pytest
 
+from maxtrain.config.published import HUB_NAMES
 from maxtrain.config.schema import preset_names
 from maxtrain.data.tokenizers import load_tokenizer
 from maxtrain.models.registry import model_spec
@@ -17,7 +18,7 @@ def kinds_of_layer(config):
     return [features(layer) for layer in model_spec(config).layers]
 
 
-@pytest.mark.parametrize("name", ["default", *preset_names()])
+@pytest.mark.parametrize("name", ["default", *sorted({*preset_names()} - {*HUB_NAMES})])
 def test_tiny_shrinks_a_preset_and_keeps_its_features(name):
     full, tiny = parse(model_name=name), parse(model_name=name, tiny=True)
     kinds = kinds_of_layer(tiny)

@@ -18,7 +18,8 @@ JAX_VERSION = "0.10.2"
 EXPECTED = Path(__file__).with_name("expected.json")
 # For each case, a digest of the program that was compiled, together with what the compiler made of it.
 DIGESTS = Path(__file__).with_name("digests.json")
-CASES = [f"{family} {precision}" for family in FAMILIES for precision in ("bf16", "fp8")]
+PRESETS = FAMILIES | {"flux": "flux-dev", "wan": "wan2.1-1.3b"}
+CASES = [f"{family} {precision}" for family in PRESETS for precision in ("bf16", "fp8")]
 _OPTIONS = {
     "xla_cpu_max_isa": "AVX2",
     "xla_backend_optimization_level": 0,
@@ -29,7 +30,7 @@ def lower(case):
     from maxtrain.runtime.chip import Chip
 
     family, precision = case.split()
-    config = tiny(model_name=FAMILIES[family], quantization="fp8" if precision == "fp8" else "")
+    config = tiny(model_name=PRESETS[family], quantization="fp8" if precision == "fp8" else "")
     with mock.patch("maxtrain.models.blueprint.chip_of", return_value=Chip("cpu", native_bf16=True)):
         return train_step(config).lower()
 

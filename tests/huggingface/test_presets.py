@@ -7,6 +7,7 @@ import pytest
 
 from maxtrain import pyconfig
 from maxtrain.config.building import blueprint_for, mesh_for
+from maxtrain.config.published import HUB_NAMES
 from maxtrain.config.schema import preset_names
 from maxtrain.models.registry import model_spec
 from maxtrain.training.resuming import with_kept_values
@@ -20,7 +21,7 @@ def spec_of(**keys):
 
 
 def test_every_preset_has_a_known_count():
-    assert sorted(PARAMETERS) == preset_names()
+    assert sorted([*PARAMETERS, *HUB_NAMES]) == preset_names()
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
@@ -29,7 +30,7 @@ def test_a_preset_has_the_parameters_that_transformers_counts(name):
     assert blueprint_for(config, mesh_for(config)).parameters == PARAMETERS[name]
 
 
-@pytest.mark.parametrize("name", sorted(set(preset_names()) - {"grok1"}))
+@pytest.mark.parametrize("name", sorted(set(PARAMETERS) - {"grok1"}))
 def test_a_preset_is_the_model_of_its_published_config(name, tmp_path):
     preset = configure(model_name=name)
     rows = {"gemma2": 256128, "gemma3": 262144}.get(preset.decoder_block, PUBLISHED[name].get("vocab_size"))

@@ -1,6 +1,7 @@
 import pytest
 
 from maxtrain import pyconfig
+from maxtrain.config.published import HUB_NAMES
 from maxtrain.runtime.mesh_shape import MeshSettings
 from tests.support import ROOT
 
@@ -27,6 +28,7 @@ def test_each_chip_has_every_model_in_bf16_and_in_its_own_8_bit_format():
         for chip, narrow in EIGHT_BITS.items()
         for model in models
         for precision in ("bf16", narrow)
+        if chip != "tpu" or model not in HUB_NAMES  # Diffusion's are for GPUs.
     }
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import gpu_targets, trainers
+from benchmarks import gpu, gpu_targets, trainers
 from benchmarks.scoreboard import Row, table
 from benchmarks.stopwatch import Budget, Timing, time_steps
 from benchmarks.workload import Workload
@@ -81,6 +81,13 @@ def test_the_gpu_workloads_are_packed_and_count_only_the_keys_within_a_document(
     assert [(len(row), sum(row)) for row in packed.documents] == [(3, 4096)] * 4
     pairs_across = sum(a * b + a * c + b * c for a, b, c in packed.documents) / (4 * 4096)
     assert whole.flops_per_token - packed.flops_per_token == pytest.approx(4 * 12 * 4096 * pairs_across)
+
+
+def test_the_gpu_benchmark_gives_each_kind_of_model_the_overrides_that_it_follows():
+    for_language, for_diffusion = gpu.split_overrides(["steps=3", "vocab_size=512", "resolution=64"])
+    assert (for_language, for_diffusion) == (["steps=3", "vocab_size=512"], ["steps=3", "resolution=64"])
+    tokens = [Workload.load(name, []).tokens_per_step for name in gpu.DIFFUSION_WORKLOADS]
+    assert tokens == [8 * (32 * 32 + 512), 21 * 30 * 52]
 
 
 def test_the_gpu_targets_follow_from_the_rows():

@@ -23,6 +23,7 @@ class LatentFormat(Format):
     """
 
     name = "latents"
+    counts_tokens = False
 
     def __init__(self, config: Config):
         spec = model_spec(config)
@@ -32,6 +33,7 @@ class LatentFormat(Format):
                 f"decoder_block={config.decoder_block}. Start from base_flux_dev.yml or base_wan_1_3b.yml."
             )
         geometry = Geometry.of(config)
+        self._pixels = geometry.pixels
         self.buckets = tuple(geometry.in_latents(size) for size in geometry.buckets)
         self.token_shape = (spec.tokens(self.buckets[0]),)
         room = tuple(max(sides) for sides in zip(*self.buckets, strict=True))
@@ -44,6 +46,13 @@ class LatentFormat(Format):
         if spec.pooled_size:
             fields["pooled"] = Field((spec.pooled_size,), "float32")
         self.fields = fields
+
+    def describe_rows(self, count: int) -> str:
+        frames, height, width = self._pixels
+        noun = "clip" if frames > 1 else "picture"
+        length = f" of {frames} frames" if frames > 1 else ""
+        plural = "s" if count > 1 else ""
+        return f"{count} {noun}{plural}{length} of {width} x {height} ({self.token_shape[0]} tokens)"
 
     def encode(self, record: Mapping[str, Any]) -> Any:
         rows = self.complete({name: np.asarray(record[name])[None] for name in self.fields if name in record})
