@@ -41,16 +41,19 @@ def layered(files: list[Values], on_line: Values) -> tuple[Values, Values]:
     A diffusion config names a model and a size by default. A later layer replaces each as a whole.
     """
     in_file: Values = {}
-    is_diffusion = False
+    default = ""  # the last diffusion preset that a file names, by either name
     for layer in files:
-        in_file = values.merge(_given_way(in_file, layer) if is_diffusion else in_file, layer)
-        is_diffusion |= in_file.get("model_name") in HUB_NAMES or bool(preset_of(in_file.get("hf_model", "")))
-    if is_diffusion:
+        in_file = values.merge(_given_way(in_file, layer) if default else in_file, layer)
+        named = in_file["model_name"] if in_file.get("model_name") in HUB_NAMES else ""
+        default = named or preset_of(in_file.get("hf_model", "")) or default
+    if default:
         in_file = _given_way(in_file, on_line)
     elif on_line.get("resolution"):
         in_file = _without(in_file, "height", "width")
 
     asked = values.merge(in_file, on_line)
+    if default and not (asked.get("hf_model") or names_a_run(asked)):
+        return {"model_name": default} | in_file, on_line
     preset = preset_of(asked.get("hf_model", ""))
     if preset and names_a_run(asked):
         return _without(in_file, *_HUB_KEYS), _without(on_line, *_HUB_KEYS)

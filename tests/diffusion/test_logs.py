@@ -17,6 +17,7 @@ SMALL = (
 STEP_LINE = r"^completed step: (\d+), seconds: \d+\.\d{3}, TFLOP/s/device: \d+\.\d{3}, loss: (\d+\.\d{3})$"
 
 
+@pytest.mark.slow
 def test_a_run_logs_every_step_as_maxdiffusion_does_and_its_weights_replace_the_files(tmp_path, capsys):
     file = write(tmp_path / "wan.yml", yaml.safe_dump(WAN))
     keys = {"max_train_steps": 2, "eval_every": 2, "eval_steps": 1, "timesteps_list": [500]}

@@ -207,7 +207,7 @@ def test_a_plugin_keeps_a_name_that_maxdiffusion_also_has(tmp_path):
 
 
 def test_each_name_is_in_one_table_and_is_not_ours():
-    tables = "ALIASES SYNTHETIC_ALIASES SWITCHES NEUTRAL_ONLY NO_EFFECT".split()
+    tables = ["ALIASES", "SYNTHETIC_ALIASES", "SWITCHES", "NEUTRAL_ONLY", "NO_EFFECT"]
     names = [name for table in tables for name in getattr(maxdiffusion, table)]
     assert len(names) == len(set(names))
     assert not set(names) & {*all_keys(), *maxtext.NO_EFFECT, *maxtext.NEUTRAL_ONLY, *maxtext.ALIASES}
