@@ -214,7 +214,7 @@ def test_training_shows_what_generate_would_make_and_keeps_its_losses(tmp_path, 
         return [row["learning/loss"] for row in read_metrics(tmp_path / name)]
 
     losses = run("sampled", [Saving()], sample_interval=2)
-    assert losses == run("overflowing", sample_interval=3, guidance_scale=1e38)
+    assert losses == run("overflowing", sample_interval=3, guidance_scale=1e40)
     assert "The samples after step 2 are not written" in caplog.text
     assert not (tmp_path / "overflowing/samples").exists()
 
