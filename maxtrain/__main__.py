@@ -11,6 +11,7 @@ COMMANDS = {
     "evaluate": "measure the loss on a dataset, or the scores on tasks",
     "decode": "continue a prompt",
     "generate": "sample pictures or clips from a diffusion model",
+    "encode": "encode pictures or clips and their captions, for a diffusion model",
     "export_hf": "write a Hugging Face folder",
     "train_compile": "compile for TPUs or NVIDIA GPUs without the hardware",
     "tune": "find the fastest tile sizes for this GPU",

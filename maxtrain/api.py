@@ -284,6 +284,20 @@ class Objective(abc.ABC):
         """An objective with the same results, for microbatches whose `room` is at most this."""
         return self
 
+    def describe_room(self, room: int) -> str:
+        """What a step was compiled for, in a few words."""
+        return f"{room} tokens a device"
+
+    def token_shape(self, room: int) -> tuple[int, ...]:
+        """The tokens that one row of such a step counts as, for FLOPs and tokens a second."""
+        return self.format.token_shape
+
+    def with_format(self, format: Format) -> Self:
+        """The same objective, reading rows of another format."""
+        other = copy.copy(self)
+        other.format = format
+        return other
+
     def metrics(self, sums: Sums) -> dict[str, Array]:
         """The scalars that a step reports, each as `learning/<name>`."""
         return sums

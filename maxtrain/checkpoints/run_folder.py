@@ -12,6 +12,8 @@ from maxtrain.runtime import process
 from maxtrain.runtime.paths import absolute, is_remote
 from maxtrain.settings import Settings
 
+DEFAULT_BASE = "maxtrain_runs"
+
 
 @dataclass(frozen=True)
 class RunSettings(Settings):
@@ -25,7 +27,7 @@ class RunFolder:
         # The leader's clock names the run for every process.
         generated = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self.name: str = settings.run_name or process.gather(generated)[0]
-        self.path = absolute(settings.base_output_directory or "maxtrain_runs") / self.name
+        self.path = absolute(settings.base_output_directory or DEFAULT_BASE) / self.name
         self.config = self.path / "config.yml"
         self.history = self.path / "history.jsonl"
         self.samples = self.path / "samples.jsonl"

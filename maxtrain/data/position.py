@@ -1,7 +1,8 @@
 """The data position, as checkpoints store it. Every version of this format must stay readable.
 
 It is a JSON object of:
-    version    3, or 1, whose order gives sequential sources no wide windows. 2 is a user's own feed.
+    version    3, or 1, whose order gives sequential sources no wide windows. 2 is a user's own feed,
+               and 4 is described in `latents/position.py`.
     settings   the keys that decide the order
     sources    for each: its `fingerprint`, `weight`, `size` in bytes, and `content`, which `content.py`
                describes and the first release did not store
@@ -27,7 +28,7 @@ _FIRST_VERSION = 1
 _WIDE_VERSION = 3
 _PARTS = ("settings", "sources", "count", "batches", "streams")
 _MAX_MEND = 0.25  # A source whose size changed by more than this share was replaced, not mended.
-_ADVICE = "Restore that to resume, or start a new run_name; load_parameters_path keeps the weights."
+ADVICE = "Restore that to resume, or start a new run_name; load_parameters_path keeps the weights."
 
 
 class OtherData(DataError):
@@ -42,7 +43,7 @@ class OtherOrder(OtherData):
     """The data is the same, and only its order differs. `restart` begins the saved epoch in the new one."""
 
     def __init__(self, change: str, restart: Position, epoch: int) -> None:
-        super().__init__(change, _ADVICE)
+        super().__init__(change, ADVICE)
         self.restart = restart
         self.epoch = epoch
 
@@ -83,7 +84,7 @@ def resume(saved: Position, fresh: Position, order: OrderSettings, sources: Sequ
 
     if len(saved["sources"]) != len(sources):
         counts = f"{len(saved['sources'])} datasets, not {len(sources)}"
-        raise OtherData(f"The run was saved with other data: {counts}.", _ADVICE)
+        raise OtherData(f"The run was saved with other data: {counts}.", ADVICE)
     for old, new, source in zip(saved["sources"], fresh["sources"], sources, strict=True):
         _check_source(old, new, source)
     _check_order(saved, fresh, order)
@@ -113,15 +114,15 @@ def _check_source(old: dict[str, Any], new: dict[str, Any], source: Source) -> N
     growth = new["size"] - old["size"]
     if old["fingerprint"] != new["fingerprint"] or abs(growth) > _MAX_MEND * old["size"]:
         raise OtherData(
-            f"The run was saved with other data: the files of {source.name} have changed.", _ADVICE
+            f"The run was saved with other data: the files of {source.name} have changed.", ADVICE
         )
     if old["weight"] != new["weight"]:
-        raise OtherData(f"The run was saved with a weight of {old['weight']}, not {new['weight']}.", _ADVICE)
+        raise OtherData(f"The run was saved with a weight of {old['weight']}, not {new['weight']}.", ADVICE)
 
     changes = content.compare(old["content"], new["content"], source) if "content" in old else []
     for change in changes:
         if change.fault:
-            raise OtherData(f"The run was saved with other data: {change.name} {change.fault}.", _ADVICE)
+            raise OtherData(f"The run was saved with other data: {change.name} {change.fault}.", ADVICE)
     if changes or growth:
         names = ", ".join(change.name for change in changes) or source.name
         logging.warning(

@@ -57,12 +57,12 @@ class Selection:
         self._evaluation = evaluation
         self._has_own_path = evaluation and bool(settings.eval_dataset_path)
         if evaluation:
-            self._path = settings.eval_dataset_path or settings.dataset_path
+            self.path = settings.eval_dataset_path or settings.dataset_path
             self._tfds_name = settings.eval_dataset_name or settings.dataset_name
             self._hf_files = settings.hf_eval_files or settings.hf_train_files
             self._split = settings.eval_split
         else:
-            self._path = settings.dataset_path
+            self.path = settings.dataset_path
             self._tfds_name = settings.dataset_name
             self._hf_files = settings.hf_train_files
             self._split = settings.train_split
@@ -76,7 +76,7 @@ class Selection:
             return "synthetic"
         if settings.dataset_type == "hf":
             return "hf"
-        if self._path:
+        if self.path:
             return "paths"
         if settings.dataset_type:
             raise DataError(f"dataset_type={settings.dataset_type} needs a dataset_path")
@@ -96,15 +96,15 @@ class Selection:
             case "hf":
                 return f"Hugging Face dataset {self._settings.hf_path}, {self._hf_files or self._split}"
         if self._settings.dataset_type == "tfds" and not self._has_own_path:
-            return f"{self._tfds_name}, {self._split}, in {self._path}"
-        return self._path
+            return f"{self._tfds_name}, {self._split}, in {self.path}"
+        return self.path
 
     def check_found(self) -> None:
         """Raises `DataError` if a path of this machine names nothing. It opens no file."""
         settings = self._settings
         paths = []
         if self.kind == "paths":
-            paths = [path for path, _ in _parse_mixture(self._path) if not _is_hub_name(path)]
+            paths = [path for path, _ in _parse_mixture(self.path) if not _is_hub_name(path)]
         elif self.kind == "hf":
             paths = catalogs.local_paths(settings.hf_path, settings.hf_data_dir, self._hf_files)
         for path in paths:
@@ -118,10 +118,10 @@ class Selection:
             choose_columns = functools.partial(columns_to_read, format)
             return [
                 Source(path, self._open_path(path, choose_columns), format, vocab_size, weight)
-                for path, weight in _parse_mixture(self._path)
+                for path, weight in _parse_mixture(self.path)
             ]
         if self.kind == "hf":
-            return [Source(self.describe(), self._open_hf(), format, vocab_size)]
+            return [Source(self.describe(), self.open_hf(), format, vocab_size)]
         shard = self._synthetic(format) if self.kind == "synthetic" else self._built_in(format)
         return [Source(self.describe(), [shard], format, vocab_size)]
 
@@ -142,7 +142,7 @@ class Selection:
         )
         return InMemory(self.describe(), documents)
 
-    def _open_hf(self) -> list[Shard]:
+    def open_hf(self, decode: bool = True) -> list[Shard]:
         settings = self._settings
         if not settings.hf_path:
             raise DataError("A Hugging Face dataset needs an hf_path")
@@ -153,6 +153,7 @@ class Selection:
             files=self._hf_files,
             split=self._split,
             token=settings.hf_access_token,
+            decode=decode,
         )
 
     def _open_path(self, path: str, choose_columns: ColumnChoice) -> list[Shard]:
@@ -165,7 +166,7 @@ class Selection:
             )
         if folder := catalogs.find_tfds(path, self._tfds_name):
             return catalogs.open_tfds(folder, self._split, choose_columns)
-        if settings.dataset_type == "tfds" and self._path == settings.dataset_path:
+        if settings.dataset_type == "tfds" and self.path == settings.dataset_path:
             expected = f"{self._tfds_name.replace(':', '/')}/dataset_info.json"
             raise DataError(f"{path} has no prepared TFDS dataset {self._tfds_name}: no {expected}")
         if self._split not in ("train", "validation"):

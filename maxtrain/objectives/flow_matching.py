@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxtrain.api import Batch, Config, Objective, Sums
+from maxtrain.api import Batch, Config, Format, Objective, Sums
 from maxtrain.data.latents.format import LatentFormat
+from maxtrain.data.latents.sizes import Size
 from maxtrain.layers.execution import Execution
 from maxtrain.models.diffusion.specs import FLOW_MATCHING
 from maxtrain.objectives.noise_levels import NoiseLevels
@@ -29,15 +30,25 @@ class FlowMatching(Objective):
     name = FLOW_MATCHING
 
     def __init__(self, config: Config):
-        latents = LatentFormat(config)
-        self.format = latents
-        self.buckets = latents.buckets
+        self._latents = LatentFormat(config)
+        self.format = self._latents
         self.levels = NoiseLevels.of(config)
         self.guidance: float = config.training_guidance_scale
         self.evaluation_timesteps: tuple[float, ...] = tuple(config.timesteps_list)
         self._seed: int = config.init_weights_seed
         self._step: Array | int = 0
         self._bucket = 0
+
+    @property
+    def buckets(self) -> tuple[Size, ...]:
+        return self._latents.buckets
+
+    def with_format(self, format: Format) -> Self:
+        """A format that is fitted to some data brings its buckets."""
+        other = super().with_format(format)
+        if isinstance(format, LatentFormat):
+            other._latents = format
+        return other
 
     def count(self, batch: Batch) -> Array:
         return jnp.sum(_is_example(batch))
@@ -55,6 +66,12 @@ class FlowMatching(Objective):
         other = copy.copy(self)
         other._bucket = room
         return other
+
+    def describe_room(self, room: int) -> str:
+        return f"examples of {self._latents.geometry.in_pixels(self.buckets[room])}"
+
+    def token_shape(self, room: int) -> tuple[int, ...]:
+        return (self._latents.spec.tokens(self.buckets[room]),)
 
     def loss(
         self, models: Mapping[str, Any], batch: Batch, key: Array | None, count: Array

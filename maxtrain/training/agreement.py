@@ -12,7 +12,7 @@ from typing import Any
 
 from etils import epath
 
-from maxtrain.api import Config, Format
+from maxtrain.api import Config
 from maxtrain.checkpoints.checksums import Checksums
 from maxtrain.checkpoints.diffusers.folder import TRANSFORMER
 from maxtrain.checkpoints.format import Checkpoint
@@ -21,15 +21,11 @@ from maxtrain.checkpoints.peft.folder import is_peft_folder
 from maxtrain.checkpoints.run_folder import RunFolder
 from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
 from maxtrain.config.saving import to_dict
-from maxtrain.data import position
-from maxtrain.data.loader import describe_data, open_sources
-from maxtrain.data.order import OrderSettings
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import CheckpointError, ConfigError, DataError, first_few
 from maxtrain.runtime import process
 from maxtrain.runtime.paths import absolute
 from maxtrain.runtime.shared_folder import check_shared
-from maxtrain.training.feeds import RunFeed
 
 _PIECES = 64  # read from each file of a Hugging Face model
 _PIECE_BYTES = 4096
@@ -38,6 +34,7 @@ _PLACES = (
     "base_output_directory",
     "dataset_path",
     "eval_dataset_path",
+    "latent_cache_path",
     "hf_path",
     "hf_data_dir",
     "hf_train_files",
@@ -112,18 +109,19 @@ def check_weights(config: Config, checkpoint: Checkpoint | None = None) -> None:
         )
 
 
-def check_training_data(config: Config, feed: RunFeed) -> None:
-    _check_data(lambda: describe_data(config), feed.sources)
+def check_data(name: Callable[[], str], sources: Callable[[], list[Any]]) -> None:
+    """`sources` identify the data, as a position has them."""
 
+    def summary() -> dict[str, str]:
+        found = sources()
+        unit = found[0].get("unit", "bytes") if found else "bytes"
+        return {"it": f"{sum(source['size'] for source in found):,} {unit} with digest {_digest(found)}"}
 
-def check_evaluation_data(config: Config, format: Format) -> None:
-    def sources() -> list[Any]:
-        if config.dataset_type == "synthetic":
-            return []
-        found = open_sources(config, evaluation=True, format=format)
-        return position.start(OrderSettings.of(config), found, stream_count=1)["sources"]
-
-    _check_data(lambda: describe_data(config, evaluation=True), sources)
+    if differences := _differences(summary):
+        raise DataError(
+            f"The processes of this job see different data in {name()}: {differences}. "
+            "Give every host all of the same files: each picks its own share."
+        )
 
 
 def check_tasks(requests: str) -> None:
@@ -140,18 +138,6 @@ def check_tokenizer(tokenizer: Tokenizer | None) -> None:
         raise DataError(
             f"The processes of this job have different tokenizers: {differences}. "
             "Give every host the same files at tokenizer_path, or the same data to train one on."
-        )
-
-
-def _check_data(name: Callable[[], str], sources: Callable[[], list[Any]]) -> None:
-    def summary() -> dict[str, str]:
-        found = sources()
-        return {"it": f"{sum(source['size'] for source in found):,} bytes with digest {_digest(found)}"}
-
-    if differences := _differences(summary):
-        raise DataError(
-            f"The processes of this job see different data in {name()}: {differences}. "
-            "Give every host all of the same files: each picks its own share."
         )
 
 

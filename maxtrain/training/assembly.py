@@ -1,6 +1,5 @@
 """Chooses the objective, format and optimizer, from the keys or the user's code, and makes the step."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,9 +104,7 @@ def objective_for(config: Config, own: Any = None) -> Objective:
             f"which the objective {type(objective).__name__} reads."
         )
     format.id_limit = format.id_limit or objective.format.id_limit
-    objective = copy.copy(objective)
-    objective.format = format
-    return objective
+    return objective.with_format(format)
 
 
 def idle_keys(config: Config, step: TrainStep, own: OwnCode) -> Iterator[str]:
@@ -130,7 +127,7 @@ def idle_keys(config: Config, step: TrainStep, own: OwnCode) -> Iterator[str]:
         "an optimizer that has its own rate": []
         if step.optimizer.rule.follows_schedule
         else _keys_in("Schedule"),
-        "your own feed": _keys_in("Data") if reads_no_data else [],
+        "your own feed": _keys_in("Data") + _keys_in("Diffusion: data") if reads_no_data else [],
     }
     for beside, keys in replaced_sections.items():
         if idle := [name for name in changed if name in keys]:

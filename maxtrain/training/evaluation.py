@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from maxtrain.api import Batch, Config, Field, Objective, Weights
 from maxtrain.config.building import blueprint_for, evaluation_rows
-from maxtrain.data.loader import batch_fields, describe_data, evaluation_batches
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import DataError
 from maxtrain.runtime import process
 from maxtrain.runtime.mesh import sharding
 from maxtrain.training.batches import BatchLayout, microbatch_of
 from maxtrain.training.companions import Companions
+from maxtrain.training.data import data_for
 from maxtrain.training.feeds import Rows, unless_padding
 from maxtrain.training.prefetch import Prefetcher, Ready
 
@@ -32,10 +32,14 @@ class CutShort(Exception):
 class Evaluator:
     def __init__(self, config: Config, mesh: Mesh, objective: Objective, companions: Companions):
         self._config = config
-        self._objective = objective
+        self.data = data_for(config, objective, evaluation=True)
+        fields = (objective.rollout or objective.format).fields
+        if not config.dry_run:
+            objective, fields = self.data.fit(objective)
+        self.objective = objective
         self._companions = companions
         self.blueprint = blueprint_for(config, mesh)
-        self.batch = self._layout(mesh, evaluation_rows(config, mesh))
+        self.batch = BatchLayout(mesh, {**fields, **DOCUMENTS}, self._batch_size(mesh))
         self._limit = config.eval_steps if config.eval_steps > 0 else None
         self._prefetcher = Prefetcher(self.batch, objective, self.blueprint.run)
         self._sums = jax.jit(self._sums_of_batch, static_argnums=3, out_shardings=sharding(mesh, ()))
@@ -63,24 +67,15 @@ class Evaluator:
         if not totals or not totals["count"]:
             raise self._empty()
         means = jax.tree.map(lambda total: total / totals["count"], totals["sums"])
-        scores = self._objective.evaluation(float(totals["loss"] / totals["count"]), means)
+        scores = self.objective.evaluation(float(totals["loss"] / totals["count"]), means)
         return scores | {"targets": totals["targets"].item(), "documents": totals["documents"].item()}
 
-    def _layout(self, mesh: Mesh, rows: int) -> BatchLayout:
-        fields = dict(self._objective.format.fields)
-        if not self._config.dry_run:
-            fields = batch_fields(self._config, self._objective.format, evaluation=True)
-        return BatchLayout(mesh, fields | DOCUMENTS, rows)
+    def _batch_size(self, mesh: Mesh) -> int:
+        return evaluation_rows(self._config, mesh)
 
     def _local_rows(self, tokenizer: Tokenizer | None) -> Iterator[Rows]:
         """This process's rows of each batch."""
-        return evaluation_batches(
-            self._config,
-            tokenizer,
-            batch_size=self.batch.size,
-            rows=self.batch.local_rows,
-            format=self._objective.format,
-        )
+        return self.data.evaluation_batches(tokenizer, self.batch.size, self.batch.local_rows)
 
     def _batches(
         self, tokenizer: Tokenizer | None, limit: int | None, wants_stop: Callable[[], bool] = lambda: False
@@ -105,12 +100,12 @@ class Evaluator:
             "model": self.blueprint.bind(weights),
             **self._companions.bind(companions, self.blueprint, weights),
         }
-        loss, sums = self._objective.with_room(room).loss(models, rows, None, jnp.ones((), jnp.int32))
-        counts = {"count": self._objective.count(rows), "targets": self._objective.targets(rows)}
+        loss, sums = self.objective.with_room(room).loss(models, rows, None, jnp.ones((), jnp.int32))
+        counts = {"count": self.objective.count(rows), "targets": self.objective.targets(rows)}
         return {"loss": loss, "sums": sums, "documents": documents, **counts}
 
     def _empty(self) -> DataError:
-        return DataError(f"There is nothing to predict in {describe_data(self._config, evaluation=True)}.")
+        return DataError(f"There is nothing to predict in {self.data.describe()}.")
 
 
 def _add(totals: Any, on_devices: Any) -> Any:

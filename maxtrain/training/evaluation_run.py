@@ -6,7 +6,6 @@ from maxtrain.api import Config, Objective
 from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys, weight_source
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import blueprint_for, mesh_for, model_name_of
-from maxtrain.data.loader import describe_data
 from maxtrain.models.blueprint import Blueprint
 from maxtrain.models.summary import describe_model, format_summary
 from maxtrain.runtime import process
@@ -30,11 +29,13 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
     source = weight_source(WeightSettings.of(config))
     budget = MemoryBudget.of(config)
     needs = weight_needs(blueprint, companions) | rollout_needs(objective, mesh)
-    needs["activations"] = activation_bytes(blueprint, evaluator.batch, objective.format, training=False)
+    needs["activations"] = activation_bytes(
+        blueprint, evaluator.batch, evaluator.objective.format, training=False
+    )
     summary = describe_model(model_name_of(config), blueprint, objective.format.packed) | {
         "weights": source.describe(),
         "companions": companions.describe(),
-        "data": describe_data(config, evaluation=True),
+        "data": evaluator.data.describe(),
         "memory": budget.describe(mesh, needs),
     }
     process.say(format_summary(summary))
@@ -44,9 +45,9 @@ def run_evaluation(config: Config, own_objective: Any) -> dict[str, Any]:
 
     tokenizer = tokenizer_choice.for_evaluation(config, objective.format)
     agreement.check_weights(config)
-    agreement.check_evaluation_data(config, objective.format)
+    agreement.check_data(evaluator.data.describe, evaluator.data.sources)
     agreement.check_tokenizer(tokenizer)
-    counts = announce_survey(config, objective.format, tokenizer, evaluation=True)
+    counts = announce_survey(evaluator.data, tokenizer)
     evaluator.check_data(tokenizer)
     return evaluator(source.read(blueprint), companions.load(), tokenizer) | counts
 

@@ -54,6 +54,12 @@ def unless_padding(rows: Rows | None) -> Rows | None:
     return rows if rows and holds_data(rows) else None
 
 
+def refuse_own_feeds(position: Position | None) -> None:
+    """For the data that the keys name."""
+    if position and "feeds" in position:
+        raise OtherData("The run was trained on a feed of your own. Pass that to `train` to resume it.")
+
+
 class LoaderFeed:
     read_ahead = True
 
@@ -65,8 +71,7 @@ class LoaderFeed:
         layout: BatchLayout,
         position: Position | None,
     ):
-        if position and "feeds" in position:
-            raise OtherData("The run was trained on a feed of your own. Pass that to `train` to resume it.")
+        refuse_own_feeds(position)
         self._data = TrainingData(
             config,
             tokenizer,

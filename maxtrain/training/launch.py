@@ -6,10 +6,9 @@ from typing import Any
 from maxtrain.api import Config
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
-from maxtrain.config import published
+from maxtrain.config import published, values
 from maxtrain.config.building import mesh_for
 from maxtrain.config.evaluation import measures_loss_in_training, runs_tasks_in_training
-from maxtrain.data.loader import batch_fields
 from maxtrain.errors import ConfigError
 from maxtrain.models.summary import format_summary
 from maxtrain.runtime import process, startup
@@ -19,6 +18,7 @@ from maxtrain.tasks.catalog import CatalogSettings, find_tasks
 from maxtrain.training import agreement
 from maxtrain.training.assembly import OwnCode, batch_layout, build_step, idle_keys
 from maxtrain.training.callbacks.chain import check_callback
+from maxtrain.training.data import RunData, data_for
 from maxtrain.training.feeds import open_own_feed
 from maxtrain.training.resuming import with_kept_values
 from maxtrain.training.run import Run
@@ -37,11 +37,11 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
     if not config.dry_run:
         config = with_kept_values(config, checkpoint_to_continue(config, folder))
     step = build_step(config, mesh_for(config), own)
+    data = data_for(config, step.objective)
     if own.feed is not None:
         step, own = _with_own_feed(config, step, own)
-    elif not (config.dry_run or step.objective.rollout):
-        fields = batch_fields(config, step.objective.format)
-        step = dataclasses.replace(step, batch=batch_layout(config, step.batch.mesh, fields))
+    elif not config.dry_run:
+        config, step = _with_data(config, step, own, data)
     needed_bytes = _announce(config, step, own)
     results: dict[str, Any] = {"parameters": step.blueprint.parameters}
     if config.dry_run:
@@ -60,7 +60,7 @@ def launch(config: Config, **own_code: Any) -> dict[str, Any]:
             process.say(f"This run has already taken {start.step} steps. Raise steps to go on.")
             results |= {"steps": start.step, "loss": start.checkpoint.loss}
         else:
-            results |= Run(config, step, own, folder, start, task_manager).train()
+            results |= Run(config, step, own, data, folder, start, task_manager).train()
     return results | {"run_folder": str(folder.path)}
 
 
@@ -68,6 +68,19 @@ def _describe_unread_weights(config: Config) -> str:
     if published.preset_of(config.hf_model):  # Its preset stood in, so the hub need not be asked.
         return f"from {config.hf_model}"
     return weight_source(WeightSettings.of(config)).describe()
+
+
+def _with_data(config: Config, step: TrainStep, own: OwnCode, data: RunData) -> tuple[Config, TrainStep]:
+    """Opens the data, and gives the step the shapes that it has."""
+    mesh = step.batch.mesh
+    if dictated := data.dictated_keys():
+        keys = " ".join(override(key, value) for key, value in dictated.items())
+        process.warn(f"The data was made with {keys}, so the run takes that.")
+        config = values.replaced(config, dictated)
+        step = build_step(config, mesh, own)
+    objective, fields = data.fit(step.objective)
+    batch = batch_layout(config, mesh, fields, objective.rollout)
+    return config, dataclasses.replace(step, objective=objective, batch=batch)
 
 
 def _with_own_feed(config: Config, step: TrainStep, own: OwnCode) -> tuple[TrainStep, OwnCode]:

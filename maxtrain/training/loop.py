@@ -31,6 +31,7 @@ class Ending(enum.Enum):
 @dataclass
 class _Dispatched:
     step: int
+    room: int
     metrics: Metrics  # still on the devices
     position: Any
     finished_at: float | None = None  # known at once where a dispatch returns only when its step is done
@@ -40,7 +41,7 @@ class _Dispatched:
 @dataclass
 class Loop:
     dispatch: Callable[[TrainState, Ready, int], tuple[TrainState, Metrics]]  # it donates the state
-    to_row: Callable[[int, dict[str, float], float], Row]  # from the step, its metrics and its seconds
+    to_row: Callable[[int, int, dict[str, float], float], Row]  # from the step, its room, metrics and seconds
     batches: Prefetcher
     callbacks: CallbackChain
     state: TrainState
@@ -80,7 +81,7 @@ class Loop:
         previous = self._latest
         self.callbacks.before_step(step)
         self.state, metrics = self.dispatch(self.state, ready, step)
-        self._latest = _Dispatched(step, metrics, ready.position)
+        self._latest = _Dispatched(step, ready.room, metrics, ready.position)
         is_previous_timed = not previous or previous.row or previous.finished_at
         if is_previous_timed and metrics["loss"].is_ready():  # type: ignore[attr-defined]
             self._latest.finished_at = time.perf_counter()
@@ -117,7 +118,7 @@ class Loop:
         """Waits for a step. Its seconds run from the end of the one before, so any wait for data counts."""
         metrics = {name: value.item() for name, value in jax.device_get(dispatched.metrics).items()}
         finished_at = dispatched.finished_at or time.perf_counter()
-        dispatched.row = self.to_row(dispatched.step, metrics, finished_at - self._clock)
+        dispatched.row = self.to_row(dispatched.step, dispatched.room, metrics, finished_at - self._clock)
         self._clock = finished_at
         return dispatched.row
 

@@ -19,7 +19,8 @@ class Programs:
     def with_room(self, room: int) -> jax.stages.Compiled:
         if room not in self._by_room:
             smaller = self._step.with_room(room)
-            self._by_room[room], _ = _compile(smaller, f"compiled for {room} tokens a device")
+            news = f"compiled for {self._step.objective.describe_room(room)}"
+            self._by_room[room], _ = _compile(smaller, news)
         return self._by_room[room]
 
 

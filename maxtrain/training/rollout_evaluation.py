@@ -9,12 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from maxtrain.api import Config, Objective, Weights
-from maxtrain.data.loader import evaluation_batches
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.runtime.mesh import filled_batch
-from maxtrain.training.batches import BatchLayout
 from maxtrain.training.companions import Companions
-from maxtrain.training.evaluation import DOCUMENTS, Evaluator
+from maxtrain.training.evaluation import Evaluator
 from maxtrain.training.feeds import Rows
 from maxtrain.training.rollouts import local_share, real_examples
 
@@ -53,9 +51,8 @@ class RolloutEvaluator(Evaluator):
         scores = super().__call__(weights, companions, tokenizer, wants_stop)
         return scores | {name: float(np.mean(values)) for name, values in self._figures.items()}
 
-    def _layout(self, mesh: Mesh, rows: int) -> BatchLayout:
-        fields = {**self._rollout.fields, **DOCUMENTS}
-        return BatchLayout(mesh, fields, filled_batch(mesh, rows, self._rollout.rows))
+    def _batch_size(self, mesh: Mesh) -> int:
+        return filled_batch(mesh, super()._batch_size(mesh), self._rollout.rows)
 
     def _local_rows(self, tokenizer: Tokenizer | None) -> Iterator[Rows]:
         for number, examples in enumerate(self._examples(tokenizer)):
@@ -70,10 +67,8 @@ class RolloutEvaluator(Evaluator):
 
     def _examples(self, tokenizer: Tokenizer | None) -> Iterator[Rows]:
         size = self._rollout.examples
-        format = self._objective.format
-        batches = evaluation_batches(
-            self._config, tokenizer, batch_size=size, rows=range(size), format=format
-        )
+        format = self.objective.format
+        batches = self.data.evaluation_batches(tokenizer, size, range(size))
         for batch in itertools.islice(batches, self._rounds):
             if examples := real_examples({name: batch[name] for name in format.fields}):
                 yield examples

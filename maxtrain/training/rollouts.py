@@ -13,13 +13,12 @@ import numpy as np
 
 from maxtrain.api import Config, Objective, Round, TrainState
 from maxtrain.data.loader import TrainingData
-from maxtrain.data.position import OtherData
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import DataError
 from maxtrain.runtime import process
 from maxtrain.training.batches import BatchLayout
 from maxtrain.training.callbacks.chain import Essential
-from maxtrain.training.feeds import Position, Rows
+from maxtrain.training.feeds import Position, Rows, refuse_own_feeds
 
 FIGURES = "rl/"  # what a round's figures begin with in a row of metrics
 
@@ -52,8 +51,7 @@ class RolloutFeed(Essential):
         layout: BatchLayout,
         position: Position | None,
     ):
-        if position and "feeds" in position:
-            raise OtherData("The run was trained on a feed of your own. Pass that to `train` to resume it.")
+        refuse_own_feeds(position)
         assert objective.rollout
         self._rollout = objective.rollout
         self._rollout.start(layout.mesh, tokenizer)

@@ -3,28 +3,35 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = dict[str, Any]
+
+
+class Work(NamedTuple):
+    """What one device does in one step."""
+
+    tokens: float
+    tflops: float
 
 
 @dataclass(frozen=True)
 class RowMaker:
     run_name: str
-    tokens_per_device: float  # in one step
-    tflops_per_device: float
+    work: Callable[[int], Work]  # by the room that the step was compiled for
     schedule: Callable[[int], float] | None  # None if the optimizer has a rate of its own
 
-    def __call__(self, step: int, metrics: dict[str, float], seconds: float) -> Row:
+    def __call__(self, step: int, room: int, metrics: dict[str, float], seconds: float) -> Row:
+        work = self.work(room)
         row: Row = {"step": step, "run_name": self.run_name}
         row |= {f"learning/{name}": value for name, value in metrics.items()}
         if self.schedule:
             row["learning/current_learning_rate"] = self.schedule(step)
         return row | {
             "perf/step_time_seconds": seconds,
-            "perf/per_device_tflops": self.tflops_per_device,
-            "perf/per_device_tflops_per_sec": self.tflops_per_device / seconds,
-            "perf/per_device_tokens_per_sec": self.tokens_per_device / seconds,
+            "perf/per_device_tflops": work.tflops,
+            "perf/per_device_tflops_per_sec": work.tflops / seconds,
+            "perf/per_device_tokens_per_sec": work.tokens / seconds,
         }
 
 

@@ -32,14 +32,15 @@ from maxtrain.training.callbacks.saving import Checkpointing, SavingSettings
 from maxtrain.training.callbacks.signals import StopOnSignal
 from maxtrain.training.callbacks.tasks import PeriodicTasks, Scores
 from maxtrain.training.closing import ClosingMessages, raise_failures
+from maxtrain.training.data import RunData
 from maxtrain.training.evaluation import Evaluator
-from maxtrain.training.feeds import LoaderFeed, OwnFeed, Position, RunFeed
+from maxtrain.training.feeds import OwnFeed, Position, RunFeed
 from maxtrain.training.loop import Loop
 from maxtrain.training.prefetch import Prefetcher, Ready
 from maxtrain.training.programs import Programs
 from maxtrain.training.rollout_evaluation import evaluator_for
 from maxtrain.training.rollouts import RolloutFeed
-from maxtrain.training.rows import RowMaker
+from maxtrain.training.rows import RowMaker, Work
 from maxtrain.training.run_length import fitted_to_data
 from maxtrain.training.schedule import Schedule
 from maxtrain.training.starting_point import StartingPoint
@@ -55,6 +56,7 @@ class Run:
     config: Config
     step: TrainStep
     own: OwnCode
+    data: RunData
     folder: RunFolder
     start: StartingPoint
     task_manager: Any = None  # the harness's, if the run scores tasks
@@ -77,7 +79,7 @@ class Run:
                 Samples(self.config, self.step.batch.mesh) if sample_interval(self.config) else None
             )
             feed = self._closing(self.start.feed(self._open_feed))
-            agreement.check_training_data(self.config, feed)
+            agreement.check_data(self.data.describe, feed.sources)
             agreement.check_tokenizer(self._tokenizer)
             if self.step.optimizer.rule.follows_schedule:
                 self.config = fitted_to_data(self.config, lambda: self._end_of_data(feed))
@@ -131,7 +133,7 @@ class Run:
     def _survey(self) -> dict[str, Any]:
         if self.own.feed is not None:
             return {}
-        return announce_survey(self.config, self.step.objective.format, self._tokenizer)
+        return announce_survey(self.data, self._tokenizer)
 
     def _end_of_data(self, feed: RunFeed) -> int | None:
         """A resume with the same keys keeps the length that was fitted before, so that it stays exact."""
@@ -154,7 +156,7 @@ class Run:
             return None
         config = tokenizer_choice.marked_as_in_training(self.config)
         evaluator = evaluator_for(config, self.step.batch.mesh, self.step.objective, self.step.companions)
-        agreement.check_evaluation_data(config, self.step.objective.format)
+        agreement.check_data(evaluator.data.describe, evaluator.data.sources)
         evaluator.check_data(self._tokenizer)
         return evaluator
 
@@ -169,12 +171,9 @@ class Run:
         return checked_suite(self.config, self.task_manager, scorer, tokenizer, held).scores
 
     def _open_feed(self, position: Position | None) -> RunFeed:
-        format = self.step.objective.format
         if self.own.feed is not None:
-            return OwnFeed(self.own.feed, format, self.step.batch, position)
-        if self.step.objective.rollout:
-            return RolloutFeed(self.config, self.step.objective, self._tokenizer, self.step.batch, position)
-        return LoaderFeed(self.config, format, self._tokenizer, self.step.batch, position)
+            return OwnFeed(self.own.feed, self.step.objective.format, self.step.batch, position)
+        return self.data.open_feed(self._tokenizer, self.step.batch, position)
 
     def _compile(self) -> tuple[Programs, dict[str, Any]]:
         """Also checks the memory again, by the compiler's own figure."""
@@ -267,13 +266,16 @@ class Run:
             compiled = programs.with_room(ready.room)
             return compiled(state, companions, ready.batch, np.int32(step), np.float32(schedule(step)))
 
-        token_shape = self.step.objective.format.token_shape
-        rows_per_device = self.step.batch.size / self.step.batch.mesh.size
-        flops_per_row = self.step.blueprint.training_flops(token_shape)
+        @functools.cache
+        def work(room: int) -> Work:
+            token_shape = self.step.objective.token_shape(room)
+            rows_per_device = self.step.batch.size / self.step.batch.mesh.size
+            flops_per_row = self.step.blueprint.training_flops(token_shape)
+            return Work(rows_per_device * math.prod(token_shape), flops_per_row * rows_per_device / 1e12)
+
         to_row = RowMaker(
             run_name=self.folder.name,
-            tokens_per_device=rows_per_device * math.prod(token_shape),
-            tflops_per_device=flops_per_row * rows_per_device / 1e12,
+            work=work,
             schedule=schedule if self.step.optimizer.rule.follows_schedule else None,
         )
         batches = Prefetcher(self.step.batch, self.step.objective, self.step.blueprint.run)

@@ -1,6 +1,7 @@
 """What a run says of itself before it starts, and the memory that it expects to need on one device."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import Mesh
@@ -8,7 +9,7 @@ from jax.sharding import Mesh
 from maxtrain.api import Config, Format, Objective
 from maxtrain.config.building import model_name_of
 from maxtrain.config.evaluation import measures_loss, sample_interval
-from maxtrain.data.loader import describe_data, survey_data
+from maxtrain.data.loader import describe_data
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.diffusion.encoders.choice import describe_encoders
 from maxtrain.models.blueprint import Blueprint
@@ -19,6 +20,7 @@ from maxtrain.runtime import process
 from maxtrain.runtime.memory import bytes_per_device
 from maxtrain.training.batches import BatchLayout
 from maxtrain.training.companions import Companions
+from maxtrain.training.data import RunData, data_for
 from maxtrain.training.step import TrainStep
 
 _EVALUATION_KEYS = ("eval_dataset_path", "eval_dataset_name", "hf_eval_files", "eval_per_device_batch_size")
@@ -26,24 +28,26 @@ _EVALUATION_KEYS = ("eval_dataset_path", "eval_dataset_name", "hf_eval_files", "
 
 def describe_training(config: Config, step: TrainStep, own_feed: bool = False) -> dict[str, str]:
     objective = step.objective
+
+    def describe(config: Config, evaluation: bool = False) -> str:
+        return data_for(config, objective, evaluation).describe()
+
     return describe_model(model_name_of(config), step.blueprint, objective.format.packed) | {
         "trained": _describe_trained(step),
         "objective": "" if type(objective) is NextToken else type(objective).__name__,
         "companions": step.companions.describe(),
-        "data": "your own feed" if own_feed else describe_data(config),
+        "data": "your own feed" if own_feed else describe(config),
         "encoders": _describe_encoders(config, own_feed),
         "rounds": objective.rollout.describe() if objective.rollout else "",
-        "evaluation": describe_evaluation(config, own_feed),
+        "evaluation": describe_evaluation(config, own_feed, describe),
         "tasks": _describe_tasks_in_training(config),
         "batch": f"{_describe_batch(step)}, {config.steps} steps of {step.optimizer.rule.name}",
     }
 
 
-def announce_survey(
-    config: Config, format: Format, tokenizer: Tokenizer | None, evaluation: bool = False
-) -> dict[str, Any]:
-    """Prints what the run makes of its conversations, pairs or prompts, if it has any. Returns the counts."""
-    survey = survey_data(config, format, tokenizer, evaluation)
+def announce_survey(data: RunData, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Prints what the run makes of its data, unless that is plain text. Returns the counts."""
+    survey = data.survey(tokenizer)
     if survey is None:
         return {}
     encoding = sys.stdout.encoding or "utf-8"  # A log in ASCII must not stop the run over the data's text.
@@ -99,13 +103,15 @@ def _describe_batch(step: TrainStep) -> str:
     return f"{step.batch.microbatches} microbatches of {rows}"
 
 
-def describe_evaluation(config: Config, own_feed: bool = False) -> str:
-    """Empty if no key speaks of evaluation."""
+def describe_evaluation(
+    config: Config, own_feed: bool = False, describe: Callable[..., str] = describe_data
+) -> str:
+    """Empty if no key speaks of evaluation. `describe` names the data for training, or for evaluation."""
     if not measures_loss(config):
         return ""
     if config.eval_interval > 0:
-        data = describe_data(config, evaluation=True)
-        if not own_feed and data == describe_data(config):
+        data = describe(config, evaluation=True)
+        if not own_feed and data == describe(config):
             return f"{data} (the training data, unless it has splits)"
         return data
     if config.eval_steps > 0 or any(config[key] for key in _EVALUATION_KEYS):

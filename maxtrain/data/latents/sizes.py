@@ -14,6 +14,15 @@ class Size(NamedTuple):
     height: int
     width: int
 
+    @property
+    def volume(self) -> int:
+        return self.frames * self.height * self.width
+
+    def __str__(self) -> str:
+        """Height by width, and then by frames if it is a clip."""
+        sides = f"{self.height}x{self.width}"
+        return sides if self.frames == 1 else f"{sides}x{self.frames}"
+
 
 @dataclass(frozen=True)
 class Geometry(Settings):
@@ -30,15 +39,14 @@ class Geometry(Settings):
         """The size that the keys ask for."""
         return Size(self.num_frames, self.height or self.resolution, self.width or self.resolution)
 
-    @property
-    def buckets(self) -> tuple[Size, ...]:
-        """The sizes, in pixels, that a step's examples may have. The first is `pixels`."""
-        return (self.pixels,)
-
     def in_latents(self, pixels: Size) -> Size:
         """The first frame has a latent frame to itself."""
         frames = 1 + (pixels.frames - 1) // self.vae_temporal_factor
         return Size(frames, pixels.height // self.vae_spatial_factor, pixels.width // self.vae_spatial_factor)
+
+    def in_pixels(self, latents: Size) -> Size:
+        frames = 1 + (latents.frames - 1) * self.vae_temporal_factor
+        return Size(frames, latents.height * self.vae_spatial_factor, latents.width * self.vae_spatial_factor)
 
     def check(self) -> None:
         """Refuses a size that is not made of whole tokens."""

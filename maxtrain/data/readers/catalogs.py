@@ -103,9 +103,12 @@ def _refuse_pointers(path: str, data_dir: str, files: str) -> None:
 
 
 def open_hugging_face(
-    path: str, *, name: str, data_dir: str, files: str, split: str, token: str
+    path: str, *, name: str, data_dir: str, files: str, split: str, token: str, decode: bool = True
 ) -> list[Shard]:
-    """The shards of a split, streamed. The arguments are those of `datasets.load_dataset`."""
+    """The shards of a split, streamed. The arguments are those of `datasets.load_dataset`.
+
+    Without `decode`, a picture or a clip stays the `bytes` or the `path` of its file.
+    """
     try:
         import datasets
     except ImportError:
@@ -124,4 +127,6 @@ def open_hugging_face(
             streaming=True,
             token=token or None,
         )
+        if not decode and dataset.features:
+            dataset = dataset.decode(False)
     return [_HuggingFaceShard(dataset, files or path, index) for index in range(dataset.num_shards)]

@@ -47,6 +47,14 @@ def check_found(pattern: str) -> None:
                 raise _no_data_files(path)
 
 
+def list_files(path: epath.Path) -> list[epath.Path]:
+    """Every visible file of a file, folder or glob, sorted."""
+    if path.exists():
+        return sorted(_walk(path), key=str)
+    _check_is_glob(path)
+    return sorted(set(_glob(path)), key=str)
+
+
 def open_files(pattern: str, choose_columns: ColumnChoice, finds_tables: bool) -> list[Shard]:
     """The shards of a file, folder or glob, in the order of their names."""
     with reading(pattern):

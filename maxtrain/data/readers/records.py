@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -30,6 +30,7 @@ from maxtrain.errors import DataError
 
 _HEADER_BYTES = 12  # A TFRecord's length, and the checksum of the length.
 _CHECKSUM_BYTES = 4
+_BAD_HEADER = "the header is truncated or fails its checksum"
 _PARQUET_BATCH_ROWS = 64
 
 
@@ -143,6 +144,14 @@ class _Examples(File):
         return row
 
 
+class IndexEntry(NamedTuple):
+    """One record of a TFRecord file."""
+
+    offset: int
+    length: int
+    checksum: bytes
+
+
 class TFRecordFile(_Examples):
     """Offsets count bytes. A block finds its first record by the checksum in the header."""
 
@@ -156,20 +165,45 @@ class TFRecordFile(_Examples):
             while header := file.read(_HEADER_BYTES):
                 # Checked even past the block's end: the next block would step over a damaged header.
                 if not is_tfrecord_header(header):
-                    raise self.error_at(offset, "the header is truncated or fails its checksum")
+                    raise self.error_at(offset, _BAD_HEADER)
                 if offset >= span.stop:
                     return
+                content = self._content_after(header, file, offset)
+                yield Record(offset, len(content), content)
+                offset += _HEADER_BYTES + len(content) + _CHECKSUM_BYTES
+
+    def index(self) -> Iterator[IndexEntry]:
+        """Steps from header to header, and reads nothing of the records themselves."""
+        offset = 0
+        with self.open() as file:
+            while header := file.read(_HEADER_BYTES):
+                if not is_tfrecord_header(header):
+                    raise self.error_at(offset, _BAD_HEADER)
                 length = int.from_bytes(header[:8], "little")
-                if length > MAX_RECORD_BYTES:
-                    raise self.error_at(offset, TOO_LARGE)
-                content = file.read(length)
-                checksum = file.read(_CHECKSUM_BYTES)
-                if len(checksum) < _CHECKSUM_BYTES:
+                end = offset + _HEADER_BYTES + length + _CHECKSUM_BYTES
+                if end > self.size:
                     raise self.error_at(offset, "the file is truncated")
-                if checksum != masked_crc(content):
-                    raise self.error_at(offset, "the data fails its checksum")
-                yield Record(offset, length, content)
-                offset += _HEADER_BYTES + length + _CHECKSUM_BYTES
+                file.seek(end - _CHECKSUM_BYTES)
+                yield IndexEntry(offset, length, file.read(_CHECKSUM_BYTES))
+                offset = end
+
+    def content_at(self, offset: int) -> bytes:
+        """Of the record that `index` found there."""
+        with self.open() as file:
+            file.seek(offset)
+            return self._content_after(file.read(_HEADER_BYTES), file, offset)
+
+    def _content_after(self, header: bytes, file: IO[bytes], offset: int) -> bytes:
+        length = int.from_bytes(header[:8], "little")
+        if length > MAX_RECORD_BYTES:
+            raise self.error_at(offset, TOO_LARGE)
+        content = file.read(length)
+        checksum = file.read(_CHECKSUM_BYTES)
+        if len(checksum) < _CHECKSUM_BYTES:
+            raise self.error_at(offset, "the file is truncated")
+        if checksum != masked_crc(content):
+            raise self.error_at(offset, "the data fails its checksum")
+        return content
 
     def locate(self, offset: int) -> str:
         return f"{self.name}, the record at byte {offset}"

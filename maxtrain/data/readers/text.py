@@ -84,6 +84,13 @@ def _decode(content: bytes) -> str:
     return text
 
 
+def decode_file(content: bytes) -> str:
+    """The text of a whole small file, with LF for its line endings. Raises `ValueError`."""
+    encoding = _detect_encoding(content)
+    text = _decode(content) if encoding == "utf-8" else content.decode(encoding)
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
 def check_text(text: str) -> None:
     """Raises `ValueError` for what `_decode` refuses, in text that was decoded with its bad bytes kept."""
     if "\0" in text or not text.isascii():
