@@ -130,6 +130,8 @@ muon_consistent_rms: 0.0  # [>= 0] Scale Muon's updates to this RMS (0.2 matches
 trainable_parameters_mask: []  # Regular expressions, matched as `adamw_mask`'s are. If there are any, the other weights are frozen.
 mu_dtype: ""  # ["" | bfloat16 | float32] Type of the first moment. If unset it is `weight_dtype`, and a resumed run keeps float32.
 gradient_clipping_threshold: 1.0  # [>= 0] Largest global gradient norm; 0 turns clipping off.
+ema_decay: 0.0  # [>= 0, < 1] Keep a moving average of the trained weights, with a decay such as 0.999. 0 keeps none.
+use_ema: true  # Where a run has that average, evaluation, samples and `load_parameters_path` take it in place of the trained weights.
 
 ## Loss
 objective: "next_token"  # [next_token | dpo | grpo | distillation | flow_matching] What is minimised. FLUX and WAN default to `flow_matching`. A plugin may add others.
@@ -153,8 +155,8 @@ lora.lora_alpha: 0.0  # [>= 0] The update is multiplied by this over the rank; 0
 lora.lora_module_path: ""  # A regular expression for the modules to adapt, by our names or MaxText's. Every attention, MLP and expert matrix if unset.
 lora.lora_weight_qtype: ""  # ["" | nf4 | int8 | fp8] QLoRA: keep the frozen attention, MLP and expert matrices in this type.
 lora.lora_tile_size: 0  # [>= 0] QLoRA: the inputs that share one scale; 0 is 64 in nf4, and all of them in 8 bits.
-lora.lora_restore_path: ""  # A LoRA run or a PEFT folder. Supplies the adapter with its rank, alpha and modules, and turns LoRA on.
-export_adapter: false  # Have `export_hf` write the adapter alone, as a PEFT folder, and not the merged model.
+lora.lora_restore_path: ""  # A LoRA run, a PEFT folder or diffusers' LoRA file. Supplies the adapter with its rank, alpha and modules, and turns LoRA on.
+export_adapter: false  # Have `export_hf` write the adapter alone, as a PEFT folder or diffusers' LoRA file, and not the merged model.
 
 ## Preferences
 use_dpo: false  # The same as `objective=dpo`.

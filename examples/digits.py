@@ -52,7 +52,12 @@ TRAINING = {
     "noise_distribution": "logit_normal",
     "caption_dropout_rate": 0.1,  # Guidance needs a model that can also draw without a caption.
 }
-SAMPLING = {"samples_per_prompt": 10, "per_device_batch_size": 100, "num_inference_steps": 20, "true_cfg_scale": 2}
+SAMPLING = {
+    "samples_per_prompt": 10,
+    "per_device_batch_size": 100,
+    "num_inference_steps": 20,
+    "true_cfg_scale": 2,
+}
 
 
 def write_dataset(folder, digits):
@@ -71,7 +76,10 @@ def main(grid_file="digits.png", **training):
     """Returns how many of the 100 samples a classifier of the real digits reads as their prompt."""
     digits = load_digits()
     with tempfile.TemporaryDirectory() as folder:
-        data = {"dataset_path": write_dataset(Path(folder, "digits"), digits), "base_output_directory": folder}
+        data = {
+            "dataset_path": write_dataset(Path(folder, "digits"), digits),
+            "base_output_directory": folder,
+        }
         run = train(pyconfig.initialize(["digits", "base.yml"], **KEYS | TRAINING | data | training))
 
         Path(folder, "prompts.txt").write_text("\n".join(NAMES))

@@ -316,6 +316,9 @@ class Optimizer:
     keys: tuple[Key, ...] = ()
 
 
+AVERAGE = "ema."  # In the optimizer's state, this and a weight's name is its moving average.
+
+
 class TrainState(NamedTuple):
     """Everything that a step reads and writes, as flat named arrays."""
 
@@ -327,6 +330,13 @@ class TrainState(NamedTuple):
     @property
     def weights(self) -> Weights:
         return self.trained | self.frozen | self.buffers
+
+    @property
+    def averaged_weights(self) -> Weights:
+        """`weights`, with the moving average in the place of each that has one: see `ema_decay`."""
+        return {
+            name: self.optimizer.get(AVERAGE + name, x).astype(x.dtype) for name, x in self.weights.items()
+        }
 
 
 class Callback:

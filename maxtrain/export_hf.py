@@ -1,4 +1,4 @@
-"""Write a model and its tokenizer at export_dir, as a folder that transformers loads.
+"""Write a model at export_dir, as a folder that transformers or diffusers loads.
 
 python -m maxtrain.export_hf CONFIG [key=value ...]
 python -m maxtrain.export_hf base.yml load_parameters_path=RUN export_dir=my_model

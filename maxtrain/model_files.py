@@ -1,18 +1,14 @@
 """A whole model to and from files: what `load_model`, `save_model` and `export_hf` do once JAX may start."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from etils import epath
 from flax import linen, nnx
 
 from maxtrain.api import Config, Weights
 from maxtrain.checkpoints.adapted import Adapted
 from maxtrain.checkpoints.format import latest_checkpoint
-from maxtrain.checkpoints.huggingface.config import write_options
-from maxtrain.checkpoints.huggingface.export import check_destination, write_model
-from maxtrain.checkpoints.peft.export import check_adapter_destination, write_adapter
 from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import (
     HuggingFace,
@@ -24,15 +20,11 @@ from maxtrain.checkpoints.sources import (
 )
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import blueprint_for, mesh_for
-from maxtrain.config.model_tokens import tokens_without_tokenizer
 from maxtrain.config.saving import to_dict
-from maxtrain.config.schema import architecture_keys, default_values
-from maxtrain.data.tokenizers import Tokenizer
-from maxtrain.data.tokenizers.kinds import GENERATION_CONFIG
 from maxtrain.errors import ConfigError
+from maxtrain.export_layouts import export_layout
+from maxtrain.export_layouts import hf_options as hf_options
 from maxtrain.models.blueprint import Blueprint, weights_of
-from maxtrain.models.hf_form import HfForm, Options
-from maxtrain.models.registry import model_spec
 from maxtrain.runtime import process
 from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 from maxtrain.runtime.paths import absolute, can_hold_checkpoints, no_checkpoints_in
@@ -79,57 +71,27 @@ def export(config: Config) -> dict[str, Any]:
     _check_no_run_is_meant(config)
     if config.export_adapter:
         _check_has_adapter(config, source)
-        check_adapter_destination(folder)
-    else:
-        check_destination(folder)
-    form, options = hf_options(config)
+    layout = export_layout(config, folder)
     blueprint = blueprint_for(config, mesh_for(config))
     if not config.export_adapter:
         blueprint = blueprint.base  # for which the source merges its adapter
     process.say(f"weights: {source.describe()}")
-    results = {"parameters": blueprint.parameters, "model_type": options["model_type"]}
+    results = {"parameters": blueprint.parameters, "model_type": layout.model_type}
     if config.dry_run:
         return results
 
-    tokenizer = tokenizer_choice.for_saving(config)
-    options |= {"dtype": config.weight_dtype, "torch_dtype": config.weight_dtype}
-    token_ids, write_token_files = _token_files(config, tokenizer)
     if config.export_adapter:
         assert isinstance(source, Adapted)
-        write_adapter(folder, form, blueprint, source, write_token_files)
+        layout.write_adapter(blueprint, source)
+        if config.lora.lora_weight_qtype:
+            process.warn(
+                f"This adapter was trained on a base in {config.lora.lora_weight_qtype}. On the unquantized "
+                "one its outputs differ. The merged model, without export_adapter, has the trained ones."
+            )
     else:
-        weights = _read(config, blueprint)
-        write_model(folder, form, options | token_ids, blueprint, weights, write_token_files)
+        layout.write_model(blueprint, functools.partial(_read, config, blueprint))
     process.gather(None)  # No process goes on before the folder is whole.
     return results | {"export_dir": str(folder)}
-
-
-def _token_files(
-    config: Config, tokenizer: Tokenizer | None
-) -> tuple[Options, Callable[[epath.Path], None] | None]:
-    """The options of config.json that name tokens, and what writes the other files about them."""
-    if tokenizer is None:
-        ids, generation = tokens_without_tokenizer(config)
-        ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | ids
-
-        def write_generation_config(folder: epath.Path) -> None:
-            if generation is not None:
-                (folder / GENERATION_CONFIG).write_bytes(generation)
-
-        return ids, write_generation_config
-
-    ids = tokenizer.config_ids()
-    if ids["pad_token_id"] is not None and ids["pad_token_id"] >= config.vocab_size:
-        ids["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding's row.
-    # An export's rule is for prompts, so EOS ends a text only where the tokenizer's own rule says so too.
-    add_eos = False if config.add_eos is False else None
-    return ids, functools.partial(tokenizer.export, add_bos=config.add_bos, add_eos=add_eos)
-
-
-def hf_options(config: Config) -> tuple[HfForm, Options]:
-    """The form that the config's model takes in transformers, and its config.json."""
-    keys = {key: config[key] for key in architecture_keys() if key in config}
-    return write_options(model_spec(config), keys, default_values())
 
 
 def _read(config: Config, blueprint: Blueprint) -> Weights:

@@ -9,7 +9,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from maxtrain.checkpoints.peft.folder import PeftFolder
+from maxtrain.checkpoints.adapter_folder import AdapterFolder
 from maxtrain.errors import CheckpointError, MaxtrainError
 from maxtrain.models.adapter_spec import AdapterSpec
 
@@ -31,7 +31,7 @@ class Adapted:
     """A model that has no adapter is given the merged weights."""
 
     places: tuple[WholeModel, ...]  # where to look for the base, in order
-    stored: Saved | PeftFolder | None  # None for a fresh adapter
+    stored: Saved | AdapterFolder | None  # None for a fresh adapter
     adapter: AdapterSpec
     seed: int  # of a fresh adapter
 
@@ -42,7 +42,7 @@ class Adapted:
     @functools.cached_property
     def base(self) -> WholeModel:
         """An adapter of ours knows its base's fingerprint, and takes no other. All processes ask for this."""
-        if self.stored is None or isinstance(self.stored, PeftFolder):
+        if self.stored is None or isinstance(self.stored, AdapterFolder):
             return self.places[0]
         record = self.stored.checkpoint.base
         assert record

@@ -15,11 +15,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from maxtrain.api import Weights
+from maxtrain.checkpoints.adapter_folder import AdapterFolder, AdapterReader
 from maxtrain.checkpoints.device_checksums import checksums_of
 from maxtrain.checkpoints.groups import in_groups
 from maxtrain.checkpoints.layout import WEIGHTS
-from maxtrain.checkpoints.peft.folder import PeftFolder
-from maxtrain.checkpoints.peft.reading import PeftReader
 from maxtrain.errors import ConfigError, first_few
 from maxtrain.layers.layout import unstacked_names, without_layer_numbers
 from maxtrain.layers.lora import Unmerged
@@ -45,11 +44,11 @@ class AdaptedReader:
         self._adapted = blueprint
         if not blueprint.adapter:
             self._adapted = Blueprint(blueprint.spec, blueprint.run, source.adapter)
-        self._own: _FreshReader | _SavedReader | PeftReader
+        self._own: AdapterReader
         if source.stored is None:
             self._own = _FreshReader(source.seed, self._adapted)
-        elif isinstance(source.stored, PeftFolder):
-            self._own = PeftReader(source.stored, self._adapted, self._read_base)
+        elif isinstance(source.stored, AdapterFolder):
+            self._own = source.stored.reader(self._adapted, self._read_base)
         else:
             self._own = _SavedReader(source.stored, self._adapted)
         self.own_names = self._own.names
@@ -164,7 +163,7 @@ class _SavedReader:
         self.names = set(self._shapes)
 
     def read(self, wanted: Shapes) -> Weights:
-        return self._saved.read_item(WEIGHTS, self._shapes, wanted)
+        return self._saved.read_weights(self._shapes, wanted)
 
 
 def _parts(kernel: str, endings: tuple[str, ...]) -> list[str]:

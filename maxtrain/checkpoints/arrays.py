@@ -72,13 +72,15 @@ def misfits(have: Mapping[str, Any], need: Mapping[str, Any]) -> str:
     return first_few(problems, 4)
 
 
-def restore_arrays(folder: epath.Path, expected: Shapes, wanted: Shapes | None = None) -> dict[str, Array]:
-    """Checks that the folder holds just what is `expected`, and reads the part of that which is `wanted`."""
+def restore_arrays(
+    folder: epath.Path, expected: Shapes, wanted: Shapes | None = None, prefix: str = ""
+) -> dict[str, Array]:
+    """Checks that the folder holds just what is `expected`, and reads the part of that which is `wanted`.
+
+    Arrays whose names lack the `prefix` are passed over.
+    """
     wanted = expected if wanted is None else wanted
-    stored = stored_shapes(folder)
-    places = _per_layer(stored)
-    if problems := misfits(places, _per_layer(expected)):
-        raise CheckpointError(f"{folder} does not fit this config: {problems}.")
+    stored, places = _fitting(folder, expected, prefix)
     if wanted.keys() <= stored.keys():
         return _read_checked(folder, stored, wanted)
 
@@ -103,12 +105,11 @@ def restore_arrays(folder: epath.Path, expected: Shapes, wanted: Shapes | None =
     return jax.jit(restack, out_shardings=shardings)(_read_checked(folder, stored, to_read))
 
 
-def stream_arrays(folder: epath.Path, expected: Shapes, wanted: Shapes) -> Iterator[tuple[str, Array]]:
+def stream_arrays(
+    folder: epath.Path, expected: Shapes, wanted: Shapes, prefix: str = ""
+) -> Iterator[tuple[str, Array]]:
     """As `restore_arrays`, for `wanted` that is not stacked. Few stored arrays are held at a time."""
-    stored = stored_shapes(folder)
-    places = _per_layer(stored)
-    if problems := misfits(places, _per_layer(expected)):
-        raise CheckpointError(f"{folder} does not fit this config: {problems}.")
+    stored, places = _fitting(folder, expected, prefix)
     to_read: Shapes = {}
     for name, like in wanted.items():
         array = places[name].array
@@ -151,6 +152,14 @@ class _Place(NamedTuple):
     array: str
     layer: int | None  # its index in a stacked array
     shape: tuple[int, ...]
+
+
+def _fitting(folder: epath.Path, expected: Shapes, prefix: str) -> tuple[Shapes, dict[str, _Place]]:
+    stored = {name: x for name, x in stored_shapes(folder).items() if name.startswith(prefix)}
+    places = _per_layer(stored)
+    if problems := misfits(places, _per_layer(expected)):
+        raise CheckpointError(f"{folder} does not fit this config: {problems}.")
+    return stored, places
 
 
 def _per_layer(shapes: Shapes) -> dict[str, _Place]:

@@ -33,6 +33,11 @@ class Checkpoint:
     base: dict[str, Any] | None
 
     @property
+    def has_average(self) -> bool:
+        """`save_model` stores the run's keys, but no optimizer, and so no average."""
+        return bool(self.config.get("ema_decay")) and self.data_position is not None
+
+    @property
     def tokenizer(self) -> epath.Path | None:
         folder = self.path / TOKENIZER
         return folder if folder.exists() else None
@@ -62,6 +67,8 @@ def open_checkpoint(name: str, key: str = "load_parameters_path") -> Checkpoint:
         hint = " It looks like a Hugging Face folder: use hf_model."
     if (path / "adapter_config.json").exists():
         hint = " It looks like a PEFT folder: use lora.lora_restore_path."
+    if (path / "pytorch_lora_weights.safetensors").exists():
+        hint = " It looks like a LoRA of diffusers: use lora.lora_restore_path."
     raise CheckpointError(f"{key}={name} holds no maxtrain checkpoint.{hint}")
 
 

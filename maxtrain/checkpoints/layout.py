@@ -6,7 +6,8 @@ checkpoints/<step>/      the state after that step; Orbax renames the folder whe
     about/checksums      JSON, as `checksums.py` describes it; the first release wrote none
     weights/             Orbax arrays, by the names of `layers/layout.py`; in format 2, all but those
                          that are as in the base
-    optimizer/           Orbax arrays, named as `training/optimizer.py` says; absent if there are none
+    optimizer/           Orbax arrays, named as `training/optimizer.py` says; absent if there are none.
+                         With `ema_decay`, `ema.<weight>` is a trained weight's moving average
     tokenizer/           the tokenizer's files; absent if the run had no text
 """
 

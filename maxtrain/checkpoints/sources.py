@@ -14,7 +14,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from maxtrain.checkpoints.adapted import Adapted
+from maxtrain.checkpoints.adapter_folder import AdapterFolder
 from maxtrain.checkpoints.checksums import Checksums
+from maxtrain.checkpoints.diffusers.lora import LoraFile, is_lora_file
 from maxtrain.checkpoints.format import Checkpoint, open_checkpoint
 from maxtrain.checkpoints.hf_layouts import hf_layout
 from maxtrain.checkpoints.huggingface.files import ModelFiles
@@ -80,6 +82,8 @@ def pinned_keys(settings: WeightSettings) -> dict[str, Any]:
         keys |= {f"lora.{name}": value for name, value in vars(settings.adapter.lora).items()}
         del keys["lora.enable_lora"]
         keys[RESTORE] = str(stored.checkpoint.path if isinstance(stored, Saved) else stored.path)
+    if isinstance(stored, Saved):
+        keys |= stored.pinned_average()
     return keys | model.pinned() if model else keys
 
 
@@ -95,11 +99,11 @@ def recorded_places(checkpoint: Checkpoint, settings: WeightSettings) -> tuple[W
     return tuple(places)
 
 
-def _named(settings: WeightSettings) -> tuple[HuggingFace | Saved | None, Saved | PeftFolder | None]:
+def _named(settings: WeightSettings) -> tuple[HuggingFace | Saved | None, Saved | AdapterFolder | None]:
     """The model and the adapter that the keys name. Beside a LoRA run, `hf_model` says where its base is."""
-    stored = _restored_adapter(settings.adapter.lora.lora_restore_path)
+    stored = _restored_adapter(settings)
     for key in ("load_parameters_path", "load_full_state_path"):
-        run = Saved(getattr(settings, key), key)
+        run = _saved(settings, key)
         if not (run.name and run.is_adapter):
             continue
         if stored:
@@ -121,13 +125,26 @@ def _whole_model(settings: WeightSettings) -> HuggingFace | Saved | None:
         )
     if settings.hf_model:
         return HuggingFace(settings.hf_model, settings.hf_access_token, settings.hf_revision)
-    return Saved(getattr(settings, named[0]), named[0]) if named else None
+    return _saved(settings, named[0]) if named else None
 
 
-def _restored_adapter(name: str) -> Saved | PeftFolder | None:
+def _saved(settings: WeightSettings, key: str) -> Saved:
+    """A whole state goes on from the trained weights, and never from their average."""
+    return Saved(getattr(settings, key), key, settings.use_ema and key != "load_full_state_path")
+
+
+def adapter_folder(name: str) -> AdapterFolder | None:
+    """None unless another library saved it."""
+    if name and is_peft_folder(name):
+        return PeftFolder(name)
+    return LoraFile(name) if name and is_lora_file(name) else None
+
+
+def _restored_adapter(settings: WeightSettings) -> Saved | AdapterFolder | None:
+    name = settings.adapter.lora.lora_restore_path
     if not name:
         return None
-    return PeftFolder(name) if is_peft_folder(name) else Saved(name, RESTORE)
+    return adapter_folder(name) or Saved(name, RESTORE, settings.use_ema)
 
 
 @dataclass(frozen=True)
@@ -200,6 +217,7 @@ class Saved:
 
     name: str
     key: str  # the one that named it, for errors
+    use_ema: bool = False
     is_stored: ClassVar[bool] = True
 
     @functools.cached_property
@@ -213,8 +231,15 @@ class Saved:
             return self.checkpoint.base is not None
         return False
 
+    @property
+    def is_averaged(self) -> bool:
+        """Whether it gives the moving average of the weights."""
+        with contextlib.suppress(CheckpointError):
+            return self.use_ema and self.checkpoint.has_average
+        return False
+
     def describe(self) -> str:
-        return f"from {self.name}"
+        return f"from {self.name} (the moving average)" if self.is_averaged else f"from {self.name}"
 
     def keys(self) -> dict[str, Any]:
         if tokenizer := self.checkpoint.tokenizer:
@@ -222,22 +247,36 @@ class Saved:
         return self.checkpoint.config
 
     def read(self, blueprint: Blueprint, wanted: Shapes | None = None) -> Weights:
-        return self.read_item(WEIGHTS, blueprint.shapes, wanted)
+        return self.read_weights(blueprint.shapes, wanted)
+
+    def read_weights(self, expected: Shapes, wanted: Shapes | None = None) -> Weights:
+        from maxtrain.checkpoints.averages import Averages
+
+        if self.is_averaged:
+            return Averages(self.checkpoint.path).restore(expected, expected if wanted is None else wanted)
+        return self.read_item(WEIGHTS, expected, wanted)
 
     def stream(self, blueprint: Blueprint, wanted: Shapes) -> Iterator[tuple[str, Array]]:
         from maxtrain.checkpoints.arrays import stream_arrays
+        from maxtrain.checkpoints.averages import Averages
 
+        if self.is_averaged:
+            return Averages(self.checkpoint.path).stream(blueprint.shapes, wanted)
         return stream_arrays(self.checkpoint.path / WEIGHTS, blueprint.shapes, wanted)
 
     def pinned(self) -> dict[str, Any]:
-        return _UNNAMED | {"load_parameters_path": str(self.checkpoint.path)}
+        return _UNNAMED | {"load_parameters_path": str(self.checkpoint.path)} | self.pinned_average()
+
+    def pinned_average(self) -> dict[str, Any]:
+        return {"use_ema": self.use_ema} if self.checkpoint.has_average else {}
 
     def fingerprint(self) -> str:
         """The first release stored no checksums. There the step and its loss stand in."""
         checkpoint = self.checkpoint
         checksums = Checksums.read(checkpoint.path / ABOUT)
         facts = checksums.arrays[WEIGHTS] if checksums else [checkpoint.step, checkpoint.loss]
-        return f"a checkpoint with checksum {zlib.crc32(json.dumps(facts).encode()):08x}"
+        whole = f"a checkpoint with checksum {zlib.crc32(json.dumps(facts).encode()):08x}"
+        return f"the moving average of {whole}" if self.is_averaged else whole
 
     def read_item(self, item: str, expected: Shapes, wanted: Shapes | None = None) -> Weights:
         """The checkpoint's `weights` or its `optimizer`. It stores no item that has no arrays."""

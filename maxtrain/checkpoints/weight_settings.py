@@ -14,4 +14,5 @@ class WeightSettings(Settings):
     load_parameters_path: str
     load_full_state_path: str
     init_weights_seed: int
+    use_ema: bool
     adapter: AdapterSpec

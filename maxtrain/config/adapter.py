@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from maxtrain.checkpoints.adapted import Adapted
+from maxtrain.checkpoints.adapter_folder import AdapterFolder
 from maxtrain.checkpoints.format import open_checkpoint
-from maxtrain.checkpoints.peft.folder import PeftFolder, is_peft_folder
-from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS, WeightSettings, weight_source
+from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS, WeightSettings, adapter_folder, weight_source
 from maxtrain.config import checks
 from maxtrain.config.schema import default_values
 from maxtrain.errors import CheckpointError, ConfigError
@@ -25,12 +25,12 @@ _DEFAULT_RANK = 8  # PEFT's
 
 def implied_by_adapter(on_line: Values, asked: Values) -> Values:
     """What naming an adapter also says, as if it were on the command line."""
-    name = asked.get(RESTORE)
+    folder = adapter_folder(asked.get(RESTORE, ""))
     implied: Values = {}
     if on_line.get(RESTORE) and ENABLE not in on_line:
         implied[ENABLE] = True  # MaxText's files say false, beside an empty path.
-    if name and is_peft_folder(name) and not any(asked.get(key) for key in SOURCE_KEYS):
-        options = PeftFolder(name).options.values
+    if folder and folder.path.exists() and not any(asked.get(key) for key in SOURCE_KEYS):
+        options = folder.options.values
         if options["base_model_name_or_path"]:
             implied["hf_model"] = options["base_model_name_or_path"]
             implied["hf_revision"] = asked.get("hf_revision") or options["revision"]
@@ -38,13 +38,13 @@ def implied_by_adapter(on_line: Values, asked: Values) -> Values:
 
 
 def brought_by_adapter(asked: Values) -> Values:
-    """A PEFT folder's rank and modules come later, since they depend on the architecture."""
+    """The rank and modules of another library's folder come later: they depend on the architecture."""
     if asked.get(RESTORE):
         _check_is_adapter(asked[RESTORE])
     source = weight_source(WeightSettings.of(default_values() | asked))
     if not isinstance(source, Adapted) or source.stored is None:
         return {}
-    if not isinstance(source.stored, PeftFolder):
+    if not isinstance(source.stored, AdapterFolder):
         return adapter_keys_of(source.stored.checkpoint.config)
     brought: Values = {ENABLE: True}
     if source.stored.unties_head and asked.get("hf_model"):
@@ -57,7 +57,7 @@ def brought_by_adapter(asked: Values) -> Values:
 def _check_is_adapter(name: str) -> None:
     if not absolute(name).exists():
         raise CheckpointError(f"{RESTORE}={name} does not exist. Name the folder of a LoRA run, or PEFT's.")
-    if not is_peft_folder(name) and not open_checkpoint(name, RESTORE).base:
+    if not adapter_folder(name) and not open_checkpoint(name, RESTORE).base:
         raise CheckpointError(
             f"{RESTORE}={name} holds no adapter, but a whole model: use load_parameters_path."
         )
@@ -72,8 +72,7 @@ def final_adapter_keys(merged: Values, brought: Values, notices: list[str]) -> V
     """The rank, alpha and modules that the run has. A stored adapter's cannot be changed."""
     stored = {key: brought[key] for key in (RANK, ALPHA, MODULES) if key in brought}
     as_written: Values = {}
-    if merged[RESTORE] and is_peft_folder(merged[RESTORE]):
-        folder = PeftFolder(merged[RESTORE])
+    if folder := adapter_folder(merged[RESTORE]):
         config = freeze(merged)
         checks.check_layers(config)
         stored = folder.lora_keys(model_spec(config), config.decoder_block)

@@ -4,6 +4,7 @@ import posixpath
 from dataclasses import dataclass, field
 from typing import Any
 
+from maxtrain.checkpoints.diffusers.lora import LORA_FILE
 from maxtrain.checkpoints.sources import RESTORE, SOURCE_KEYS
 from maxtrain.config import maxdiffusion, published, values
 from maxtrain.config.presets import read_bundled
@@ -13,7 +14,6 @@ from maxtrain.errors import ConfigError
 from maxtrain.runtime.paths import absolute
 
 Values = dict[str, Any]
-_LORA_FILE = "pytorch_lora_weights.safetensors"
 
 
 @dataclass
@@ -191,7 +191,7 @@ def _adapter(layers: Layers) -> None:
             "lora_config takes one adapter, at a scale of 1. Merge others into the weights with export_hf."
         )
     file_name = file_names[0] if file_names else ""
-    path = folders[0] if file_name in ("", _LORA_FILE) else posixpath.join(folders[0], file_name)
+    path = folders[0] if file_name in ("", LORA_FILE) else posixpath.join(folders[0], file_name)
     if not absolute(path).exists():
         raise ConfigError(
             f"lora_config names {path}, which does not exist. Download it, and name its folder."

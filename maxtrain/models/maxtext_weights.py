@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from maxtrain.layers.layout import layer_of, without_layer_numbers
+from maxtrain.models.diffusion import diffusers_names
 
 _ROOTS = ("", "params/")  # of its paths, under NNX and under Linen
 _OUTSIDE_THE_LAYERS = {
@@ -92,7 +93,7 @@ def names_in_any_family() -> list[str]:
 def names_matching(pattern: str, names: Collection[str], family: str, without_leaf: bool = False) -> set[str]:
     """The weights in whose names, ours or MaxText's, the pattern is found. Layer numbers are left out.
 
-    With `without_leaf`, so is a final "kernel".
+    With `without_leaf`, so is a final "kernel". For FLUX and WAN, diffusers' names stand in for MaxText's.
     """
     ours = {name: without_layer_numbers(name) for name in names}
     theirs = _maxtext_paths(ours, family)
@@ -106,6 +107,8 @@ def names_matching(pattern: str, names: Collection[str], family: str, without_le
 
 
 def _maxtext_paths(ours: Mapping[str, str], family: str) -> dict[str, str]:
+    if family in diffusers_names.BY_FAMILY:
+        return {name: diffusers_names.as_path(plain, family) for name, plain in ours.items()}
     by_layer = collections.defaultdict(set)
     for name, plain in ours.items():
         by_layer[layer_of(name)].add(plain)

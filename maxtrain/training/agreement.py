@@ -17,9 +17,8 @@ from maxtrain.checkpoints.checksums import Checksums
 from maxtrain.checkpoints.diffusers.folder import TRANSFORMER
 from maxtrain.checkpoints.format import Checkpoint
 from maxtrain.checkpoints.layout import ABOUT
-from maxtrain.checkpoints.peft.folder import is_peft_folder
 from maxtrain.checkpoints.run_folder import RunFolder
-from maxtrain.checkpoints.sources import Saved, WeightSettings, source_of_keys
+from maxtrain.checkpoints.sources import Saved, WeightSettings, adapter_folder, source_of_keys
 from maxtrain.config.saving import to_dict
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.errors import CheckpointError, ConfigError, DataError, first_few
@@ -98,9 +97,8 @@ def check_weights(config: Config, checkpoint: Checkpoint | None = None) -> None:
         return source.describe()
 
     def facts() -> dict[str, str]:
-        adapter = "" if checkpoint else config.lora.lora_restore_path
-        is_peft = adapter and is_peft_folder(adapter)
-        return {"the start": origin(), "the adapter": _identify_folder(absolute(adapter)) if is_peft else ""}
+        adapter = None if checkpoint else adapter_folder(config.lora.lora_restore_path)
+        return {"the start": origin(), "the adapter": _identify_folder(adapter.path) if adapter else ""}
 
     if differences := _differences(facts):
         raise CheckpointError(
@@ -172,7 +170,8 @@ def _identify_folder(folder: epath.Path) -> str:
     if (folder / TRANSFORMER).is_dir():
         folder /= TRANSFORMER
     pieces = []
-    for path in sorted(path for path in folder.iterdir() if path.suffix == ".safetensors"):
+    files = folder.iterdir() if folder.is_dir() else [folder]
+    for path in sorted(path for path in files if path.suffix == ".safetensors"):
         size = path.stat().length
         with path.open("rb") as file:
             for number in range(_PIECES):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jax.sharding import Mesh
@@ -24,6 +25,7 @@ from maxtrain.objectives.grpo import Grpo
 from maxtrain.rules import Rules
 from maxtrain.runtime.mesh import filled_batch, global_batch
 from maxtrain.training import update_rules
+from maxtrain.training.averaging import AveragingOptimizer
 from maxtrain.training.batches import BatchLayout
 from maxtrain.training.companions import Companions
 from maxtrain.training.masks import Masks
@@ -38,7 +40,8 @@ _BUNDLED: dict[str, dict[str, Any]] = {
 # Those of these sections that a user's own optimizer or feed does not replace.
 _STILL_USED = (
     "gradient_clipping_threshold trainable_parameters_mask data_format packing max_segments_per_seq "
-    "tokenizer_path tokenizer_type tiktoken_encoding hf_access_token add_bos add_eos eval_interval"
+    "tokenizer_path tokenizer_type tiktoken_encoding hf_access_token add_bos add_eos eval_interval "
+    "ema_decay use_ema"
 )
 
 
@@ -64,12 +67,13 @@ def build_step(config: Config, mesh: Mesh, own: OwnCode | None = None) -> TrainS
     trained_shapes = {name: blueprint.shapes[name] for name in info if info[name].trained}
     rule = _update_rule(config, own.optimizer, info)
     objective = objective_for(config, own.objective)
+    optimizer = partial(AveragingOptimizer, decay=config.ema_decay) if config.ema_decay else NamedOptimizer
     return TrainStep(
         blueprint=blueprint,
         info=info,
         objective=objective,
         companions=Companions(objective.companions, config, blueprint, info),
-        optimizer=NamedOptimizer(rule, trained_shapes, mesh, Rules.of(config)),
+        optimizer=optimizer(rule, trained_shapes, mesh, Rules.of(config)),
         batch=batch_layout(config, mesh, (objective.rollout or objective.format).fields, objective.rollout),
         settings=StepSettings.of(config),
     )

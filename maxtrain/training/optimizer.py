@@ -52,7 +52,7 @@ class NamedOptimizer:
             leaves = self._flatten(self._initial_state(trained))
             return {name: x.astype(self.shapes[name].dtype) for name, x in leaves.items()}
 
-        shardings = {name: x.sharding for name, x in self.shapes.items()}
+        shardings = {name: self.shapes[name].sharding for name in self._names.values()}
         return jax.jit(initial, out_shardings=shardings)(trained)
 
     def update(

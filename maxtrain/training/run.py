@@ -225,9 +225,13 @@ class Run:
             evaluate = functools.partial(
                 evaluator, companions=companions, tokenizer=self._tokenizer, wants_stop=signals.wants_stop
             )
-            callbacks.append(PeriodicEvaluation(evaluate, config.eval_interval, not counts_tokens))
+            callbacks.append(
+                PeriodicEvaluation(evaluate, config.eval_interval, not counts_tokens, config.use_ema)
+            )
         if self._task_scores:
-            callbacks.append(PeriodicTasks(self._task_scores, config.eval_interval, signals.wants_stop))
+            callbacks.append(
+                PeriodicTasks(self._task_scores, config.eval_interval, signals.wants_stop, config.use_ema)
+            )
         if self._samples:
             callbacks.append(
                 PeriodicSamples(self._samples, self.folder.pictures, metrics, signals.wants_stop)

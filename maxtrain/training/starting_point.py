@@ -125,7 +125,7 @@ def _check_same_run(config: Config, own: OwnCode, folder: RunFolder, checkpoint:
             "Use another run_name, or leave checkpointing on to resume."
         )
     stored = stored_config(config, checkpoint)
-    keys = [*_state_keys(stored), "objective", "data_format"]
+    keys = [*_state_keys(stored, config), "objective", "data_format"]
     is_known = stored.decoder_block in all_keys()["decoder_block"].choices
     if not is_known or model_spec(stored) != model_spec(config):
         keys += [key for key in architecture_keys() if key in config]
@@ -151,7 +151,7 @@ def _check_same_optimizer(config: Config, own: OwnCode, checkpoint: Checkpoint) 
         whose = "your own optimizer" if own.optimizer is None else f"opt_type={checkpoint.config['opt_type']}"
         raise CheckpointError(f"load_full_state_path holds the state of {whose}. Use that, or {alone}.")
     stored = stored_config(config, checkpoint)
-    for key in _state_keys(stored):
+    for key in _state_keys(stored, config):
         if stored[key] != config[key]:
             raise CheckpointError(
                 f"load_full_state_path holds the state of {key}={_show(stored[key])}, "
@@ -159,9 +159,10 @@ def _check_same_optimizer(config: Config, own: OwnCode, checkpoint: Checkpoint) 
             )
 
 
-def _state_keys(stored: Config) -> tuple[str, ...]:
-    """Those that must stay as they are for the stored state to go on."""
-    return (*_OPTIMIZER_KEYS, *ADAPTER_KEYS) if stored[ENABLE] else _OPTIMIZER_KEYS
+def _state_keys(stored: Config, config: Config) -> list[str]:
+    """Those that must stay as they are for the stored state to go on. An average may change its decay."""
+    keys = [*_OPTIMIZER_KEYS, *ADAPTER_KEYS] if stored[ENABLE] else [*_OPTIMIZER_KEYS]
+    return keys if stored.ema_decay and config.ema_decay else [*keys, "ema_decay"]
 
 
 def _show(value: object) -> object:

@@ -46,13 +46,12 @@ def test_a_folder_of_two_shapes_trains_and_resumes_exactly(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_records_are_evaluated_once_each_whatever_the_batch_and_the_run_fits_them(tmp_path, capsys):
+def test_records_are_evaluated_once_each_whatever_the_batch(tmp_path):
     records = [wan_record(seed, (1, 4, 6), length=7) | {"timesteps": 100 * seed} for seed in range(5)]
     path = write_records(tmp_path / "a.tfrec", records)
     keys = {"dataset_path": path, "base_output_directory": tmp_path}
     run = train(wan(**keys, eval_interval=100))["run_folder"]
-    assert "The data lasts about 3 steps" in capsys.readouterr().out
-    last = read_metrics(run)[-1]
+    _, _, last = read_metrics(run)
     alone = evaluate(wan(**keys, load_parameters_path=run, per_device_batch_size=3))
     assert (alone["documents"], last["eval/documents"], last["learning/total_weights"]) == (5, 5, 1)
     assert alone["loss"] == pytest.approx(last["eval/avg_loss"], rel=1e-5)

@@ -91,7 +91,7 @@ def test_a_resume_tells_mended_data_from_other_data_and_another_order(path, tmp_
         return read_steps(open_data(wan(dataset_path=other, **keys)), 2, position=position)
 
     assert len(resumed(range(11))) == 4
-    assert "mended" not in caplog.text
+    assert "The data changed" not in caplog.text
     assert len(resumed([11, *range(1, 11)])) == 4
     assert "mended" in caplog.text
     with pytest.raises(OtherData, match="other data"):

@@ -151,7 +151,8 @@ def test_files_are_paired_with_their_captions(tmp_path):
         "a.PNG": ("un café",),
         "bare.png": "it has no caption, in bare.txt or in metadata",
         "empty.png": "its caption is empty",
-        "latin.png": "its caption latin.txt cannot be read: unknown encoding (byte 0xe9); save the file as UTF-8",
+        "latin.png": "its caption latin.txt cannot be read: unknown encoding (byte 0xe9); "
+        "save the file as UTF-8",
         "listed/gone.png": "the metadata names it, but there is no such file",
         "listed/é.png": ("one", "two"),
         "sub/a.jpg": ("two\nlines",),

@@ -9,6 +9,7 @@ from maxtrain.checkpoints.diffusers.folder import MODEL_INDEX, PipelineFolder
 from maxtrain.checkpoints.diffusers.forms import FORMS, DiffusersForm
 from maxtrain.checkpoints.diffusers.options import (
     CLASS,
+    WRITTEN_FOR,
     Keys,
     Options,
     other_than,
@@ -30,6 +31,14 @@ _PIPELINE_ONLY = {
     "boundary_ratio": (None,),
     "expand_timesteps": (False, None),
 }
+# For some family, diffusers has no option for these.
+_FIXED_KEYS = (
+    "base_mlp_dim",
+    "normalization_layer_epsilon",
+    "rope_axes_dims",
+    "rope_max_timescale",
+    "time_embedding_dim",
+)
 _CHANNELS = ("in_channels", "out_channels")
 
 
@@ -92,6 +101,16 @@ def read_transformer(form: DiffusersForm, given: Options) -> Keys:
         keys |= {key: own[key] for key in LATENT_KEYS if key in own}
     width = keys["base_num_query_heads"] * keys["head_dim"]
     return keys | {"decoder_block": form.family, "base_emb_dim": width}
+
+
+def transformer_options(form: DiffusersForm, keys: Keys, in_pipeline: bool) -> Options:
+    """Its config.json. A model that diffusers would build in another way is refused."""
+    options = {option: keys[key] for option, (key, _) in form.options.items()} | form.write(keys)
+    built = read_transformer(form, options)
+    fixed = [*_FIXED_KEYS, "patch_size"] if in_pipeline else _FIXED_KEYS
+    if other := [f"{key}={keys[key]} (it has {built[key]})" for key in fixed if keys[key] != built[key]]:
+        raise ConfigError(f"diffusers' {form.transformer} cannot have {', '.join(other)}.")
+    return {CLASS: form.transformer, **WRITTEN_FOR, **options}
 
 
 def _latent_keys(folder: PipelineFolder, form: DiffusersForm, of_transformer: Keys) -> Keys:

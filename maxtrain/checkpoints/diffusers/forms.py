@@ -15,15 +15,13 @@ class DiffusersForm:
     spec: type[DiffusionSpec]
     pipelines: tuple[str, ...]  # those that hold the same parts; the first is the one written
     transformer: str
-    options: dict[
-        str, tuple[str, Any]
-    ]  # the transformer's that are one of our keys: the key, and the default
+    options: dict[str, tuple[str, Any]]  # those of the transformer that are a key of ours: it, and a default
     only: dict[str, tuple[Any, ...]]  # its options of which we implement just these values
     idle: tuple[str, ...]  # its options that change no result
     read: Callable[[Options, Keys], Keys]  # the other keys, from the given options and the keys so far
     write: Callable[[Keys], Options]  # the other options
     read_autoencoder: Callable[[Options], Keys]
-    text_encoders: dict[str, tuple[str, str]]  # for each part, the key of its width, and the option of that
+    text_encoders: tuple[str, ...]
     tokenizers: tuple[str, ...]
     shifts_by_size: bool  # whether the pipeline tells its scheduler how large the picture is
 
@@ -98,10 +96,7 @@ _FLUX = DiffusersForm(
     read=_read_flux,
     write=lambda keys: {"in_channels": keys["latent_channels"] * math.prod(keys["patch_size"])},
     read_autoencoder=_read_flux_autoencoder,
-    text_encoders={
-        "text_encoder": ("pooled_text_dim", "hidden_size"),
-        "text_encoder_2": ("text_dim", "d_model"),
-    },
+    text_encoders=("text_encoder", "text_encoder_2"),
     tokenizers=("tokenizer", "tokenizer_2"),
     shifts_by_size=True,
 )
@@ -127,7 +122,7 @@ _WAN = DiffusersForm(
     read=_read_wan,
     write=lambda keys: {"out_channels": keys["latent_channels"]},
     read_autoencoder=_read_wan_autoencoder,
-    text_encoders={"text_encoder": ("text_dim", "d_model")},
+    text_encoders=("text_encoder",),
     tokenizers=("tokenizer",),
     shifts_by_size=False,
 )

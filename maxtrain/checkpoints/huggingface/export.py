@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from maxtrain.api import Weights
 from maxtrain.checkpoints.huggingface.files import CONFIG, INDEX, SINGLE
-from maxtrain.checkpoints.huggingface.names import Piece, pieces
+from maxtrain.checkpoints.huggingface.names import pieces
 from maxtrain.checkpoints.peft.options import OPTIONS
 from maxtrain.errors import CheckpointError
 from maxtrain.layers.layout import unstacked_names
@@ -26,6 +26,7 @@ from maxtrain.models.blueprint import Blueprint
 from maxtrain.models.hf_form import HfForm, Options
 from maxtrain.runtime import process
 
+Shards = Iterator[tuple[str, dict[str, np.ndarray]]]  # each file's name and tensors
 SHARD_BYTES = 2 * 10**9
 # What belongs to the model in a folder, and would be misread beside another. Other files are left alone.
 MODEL_FILES = re.compile(
@@ -67,17 +68,37 @@ def write_model(
     with replacing(folder, MODEL_FILES, CONFIG) as staging:
         if write_tokenizer:
             write_tokenizer(staging)
-        places: dict[str, str] = {}
-        size = 0
-        for file, tensors in shards:
-            (staging / file).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
-            places |= dict.fromkeys(tensors, file)
-            size += sum(tensor.nbytes for tensor in tensors.values())
-            tensors.clear()
-        if SINGLE not in places.values():
-            index = {"metadata": {"total_size": size}, "weight_map": places}
-            (staging / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        write_shards(staging, shards, SINGLE)
         (staging / CONFIG).write_text(json.dumps(options, indent=2) + "\n")
+
+
+def in_shards(sizes: dict[str, int], assemble: Callable[[str], np.ndarray], single: str) -> Shards:
+    """`sizes` are the tensors' bytes, in order. `single` names the file, if one holds them all."""
+    groups: list[list[str]] = [[]]
+    used = 0
+    for name, size in sizes.items():
+        if used and used + size > SHARD_BYTES:
+            groups.append([])
+            used = 0
+        groups[-1].append(name)
+        used += size
+    stem = single.removesuffix(".safetensors")
+    for number, names in enumerate(groups, 1):
+        file = single if len(groups) == 1 else f"{stem}-{number:05}-of-{len(groups):05}.safetensors"
+        yield file, {name: assemble(name) for name in names}
+
+
+def write_shards(folder: epath.Path, shards: Shards, single: str) -> None:
+    places: dict[str, str] = {}
+    size = 0
+    for file, tensors in shards:
+        (folder / file).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+        places |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        tensors.clear()
+    if single not in places.values():
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / f"{single}.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def to_host(x: Array) -> np.ndarray:
@@ -85,8 +106,7 @@ def to_host(x: Array) -> np.ndarray:
     return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
 
 
-def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
-    """Each file's name and tensors."""
+def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Shards:
     dtype = weights["embedding"].dtype
     parts = defaultdict(list)
     shapes = {}
@@ -101,26 +121,16 @@ def _shards(form: HfForm, spec: ModelSpec, weights: Weights) -> Iterator[tuple[s
     def on_host(weight: str, *place: int) -> np.ndarray:
         return to_host(weights[weight][place] if place else weights[weight])
 
-    def assemble(name: str, parts: list[tuple[str, Piece]]) -> np.ndarray:
+    def assemble(name: str) -> np.ndarray:
         tensor = np.empty(shapes[name], dtype)
-        for weight, piece in parts:
+        for weight, piece in parts[name]:
             stacked = int(unstacked_names(weight) is not None)
             target = piece.view(tensor if piece.row is None else tensor[piece.row])
             target[...] = on_host(weight, *piece.at[:stacked])[piece.at[stacked:]]
         return tensor
 
-    groups: list[list[str]] = [[]]
-    used = 0
-    for name in sorted(shapes, key=lambda name: [int(layer) for layer in re.findall(r"layers\.(\d+)", name)]):
-        size = math.prod(shapes[name]) * dtype.itemsize
-        if used and used + size > SHARD_BYTES:
-            groups.append([])
-            used = 0
-        groups[-1].append(name)
-        used += size
-    for number, names in enumerate(groups, 1):
-        file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        yield file, {name: assemble(name, parts[name]) for name in names}
+    in_order = sorted(shapes, key=lambda name: [int(layer) for layer in re.findall(r"layers\.(\d+)", name)])
+    return in_shards({name: math.prod(shapes[name]) * dtype.itemsize for name in in_order}, assemble, SINGLE)
 
 
 def _files_in(folder: epath.Path, names: re.Pattern[str]) -> list[epath.Path]:

@@ -6,7 +6,7 @@ import math
 import posixpath
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from etils import epath
@@ -34,6 +34,9 @@ class ModelFiles(Settings):
     hf_model: str
     hf_access_token: str = field(default="", repr=False)
     hf_revision: str = ""
+    # The keys that named it, for messages.
+    key: ClassVar[str] = "hf_model"
+    revision_key: ClassVar[str] = "hf_revision"
 
     def fetch(self, file: str) -> epath.Path | None:
         """One of its files; None if it has no such file."""
@@ -42,14 +45,15 @@ class ModelFiles(Settings):
         if folder.is_dir():
             if self.hf_revision:
                 raise ConfigError(
-                    f"hf_revision={self.hf_revision} chooses a revision on the hub, but hf_model={name} "
-                    "is a folder. Leave hf_revision out, or name the model on the hub."
+                    f"{self.revision_key}={self.hf_revision} chooses a revision on the hub, but "
+                    f"{self.key}={name} is a folder. Leave {self.revision_key} out, "
+                    "or name the model on the hub."
                 )
             return folder / file if (folder / file).exists() else None
         if folder.exists():
-            raise CheckpointError(f"hf_model={name} is a file. Name the folder that holds {CONFIG}.")
+            raise CheckpointError(f"{self.key}={name} is a file. Name the folder that holds {CONFIG}.")
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-            raise CheckpointError(f"hf_model={name} does not exist. Name a folder, or a model on the hub.")
+            raise CheckpointError(f"{self.key}={name} does not exist. Name a folder, or a model on the hub.")
         return self._download(file)
 
     def commit(self) -> str:
@@ -75,9 +79,9 @@ class ModelFiles(Settings):
             if isinstance(error, errors.EntryNotFoundError) and not unknown:
                 return None
             reason = str(error).strip().partition("\n")[0]
-            at = f" at hf_revision={self.hf_revision}" if self.hf_revision else ""
+            at = f" at {self.revision_key}={self.hf_revision}" if self.hf_revision else ""
             raise CheckpointError(
-                f"hf_model={self.hf_model} is not a folder, and the hub does not give its {file}{at} "
+                f"{self.key}={self.hf_model} is not a folder, and the hub does not give its {file}{at} "
                 f"({reason.replace(token, '...') if token else reason}).\n"
                 "Check the name; a gated or private model needs hf_access_token."
             ) from None
@@ -142,7 +146,7 @@ def list_tensors(model: ModelFiles, single: str = SINGLE) -> list[Tensor]:
     index_name = f"{single}.index.json"
     if not (index := model.fetch(index_name)):
         raise CheckpointError(
-            f"hf_model={name} holds neither {single} nor {index_name}. Pickled weights, such as "
+            f"{model.key}={name} holds neither {single} nor {index_name}. Pickled weights, such as "
             "pytorch_model.bin, are never read, because they can run code: save them as safetensors."
         )
     places = read_json(index).get("weight_map")
@@ -152,7 +156,7 @@ def list_tensors(model: ModelFiles, single: str = SINGLE) -> list[Tensor]:
     tensors = []
     for shard in shards:
         if not (file := model.fetch(posixpath.join(posixpath.dirname(single), shard))):
-            raise CheckpointError(f"hf_model={name} lacks {shard}, which {index_name} names.")
+            raise CheckpointError(f"{model.key}={name} lacks {shard}, which {index_name} names.")
         tensors += read_header(file)
     return tensors
 
@@ -162,11 +166,7 @@ def read_header(path: epath.Path) -> list[Tensor]:
     import ml_dtypes  # noqa: F401  teaches NumPy the name bfloat16
 
     try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")  # type: ignore[arg-type]
-            if length > _LONGEST_HEADER:
-                raise ValueError("it does not start as a safetensors file does")
-            entries = json.loads(file.read(length))
+        length, entries = _read_entries(path)
         entries.pop("__metadata__", None)
         tensors, end = [], 8 + length
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
@@ -187,3 +187,17 @@ def read_header(path: epath.Path) -> list[Tensor]:
             f"{path} is truncated or damaged: {error}. Download or copy it again."
         ) from None
     return tensors
+
+
+def read_metadata(path: epath.Path) -> dict[str, str]:
+    """The texts in the header of a file that `read_header` accepts."""
+    _, entries = _read_entries(path)
+    return entries.get("__metadata__") or {}
+
+
+def _read_entries(path: epath.Path) -> tuple[int, Any]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")  # type: ignore[arg-type]
+        if length > _LONGEST_HEADER:
+            raise ValueError("it does not start as a safetensors file does")
+        return length, json.loads(file.read(length))

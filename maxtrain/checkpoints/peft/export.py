@@ -52,11 +52,6 @@ def write_adapter(
     base = source.base.pinned()
     if not base["hf_model"]:
         process.warn("The base is no Hugging Face model, so the folder names none. export_hf can write it.")
-    if lora.lora_weight_qtype:
-        process.warn(
-            f"This adapter was trained on a base in {lora.lora_weight_qtype}. On the unquantized one its "
-            "logits differ. The merged model, without export_adapter, has the trained ones."
-        )
     if process.is_leader():
         with replacing(folder, _ADAPTER_FILES, OPTIONS) as staging:
             if write_tokenizer:

@@ -1,23 +1,29 @@
 """A PEFT folder: its options and the list of its tensors. Opening one needs no JAX."""
 
-import functools
-import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from etils import epath
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from maxtrain.api import Spec
+from maxtrain.checkpoints.adapter_folder import AdapterFolder, AdapterReader, keys_for
 from maxtrain.checkpoints.huggingface.files import Tensor, read_header
 from maxtrain.checkpoints.huggingface.names import EMBEDDING, HEAD, NOT_NEEDED, usual_name
 from maxtrain.checkpoints.peft.names import DOWN, GATE_UP, INNER, LORA_A, LORA_B, ROOT, TENSORS, places
 from maxtrain.checkpoints.peft.options import OPTIONS, PeftOptions, read_options
-from maxtrain.errors import CheckpointError, first_few
+from maxtrain.errors import CheckpointError
 from maxtrain.layers.layout import without_layer_numbers
 from maxtrain.layers.specs import ModelSpec
 from maxtrain.models.hf_form import HfForm
 from maxtrain.models.registry import family
 from maxtrain.runtime.paths import absolute
+
+if TYPE_CHECKING:
+    from maxtrain.api import Weights
+    from maxtrain.checkpoints.store import Shapes
+    from maxtrain.models.blueprint import Blueprint
 
 
 class Update(NamedTuple):
@@ -40,13 +46,7 @@ def is_peft_folder(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class PeftFolder:
-    name: str
-
-    @property
-    def path(self) -> epath.Path:
-        return absolute(self.name)
-
+class PeftFolder(AdapterFolder):
     @functools.cached_property
     def options(self) -> PeftOptions:
         if not (self.path / OPTIONS).exists():
@@ -75,7 +75,6 @@ class PeftFolder:
         return has_copy and not self.options.values["ensure_weight_tying"]
 
     def lora_keys(self, spec: Spec, decoder_block: str) -> dict[str, Any]:
-        """The adapter of ours that holds this one. It has the largest of the folder's ranks."""
         form, spec, updates, _ = self.contents(spec, decoder_block)
         modules = {
             without_layer_numbers(ours)
@@ -85,11 +84,12 @@ class PeftFolder:
         if not modules:
             raise self.misfit([f"{update.a.name} has no place in the model" for update in updates.values()])
         rank = int(max(self.options.rank(update.target) for update in updates.values()))
-        return {
-            "lora.lora_rank": rank,
-            "lora.lora_alpha": self.options.scale() * rank,
-            "lora.lora_module_path": f"^({'|'.join(map(re.escape, sorted(modules)))})$",
-        }
+        return keys_for(rank, self.options.scale(), modules)
+
+    def reader(self, blueprint: Blueprint, read_base: Callable[[Shapes], Weights]) -> AdapterReader:
+        from maxtrain.checkpoints.peft.reading import PeftReader
+
+        return PeftReader(self, blueprint, read_base)
 
     def contents(self, spec: Spec, decoder_block: str) -> Contents:
         form = family(decoder_block).hf
@@ -115,11 +115,6 @@ class PeftFolder:
             )
         whole = {usual_name(name.replace(f"{INNER}.", "."), form): x for name, x in tensors.items()}
         return Contents(form, spec, updates, whole)
-
-    def misfit(self, problems: list[str]) -> CheckpointError:
-        return CheckpointError(
-            f"The adapter in {self.name} does not fit the model: {first_few(problems, 4)}."
-        )
 
     def _target_of(self, module: str, modules: list[str]) -> str:
         """The tensors of fused experts are named after their wrapper, and not after their parameter."""

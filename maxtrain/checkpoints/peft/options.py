@@ -94,8 +94,10 @@ class PeftOptions:
 
 
 def read_options(file: epath.Path) -> PeftOptions:
-    given = read_json(file, LARGEST_CONFIG)
+    return parse_options(read_json(file, LARGEST_CONFIG), file)
 
+
+def parse_options(given: dict[str, Any], file: epath.Path) -> PeftOptions:
     def refusal(option: str, reason: str) -> CheckpointError:
         return CheckpointError(f"{file}: {option}={json.dumps(given.get(option))[:200]} {reason}.")
 

@@ -22,7 +22,7 @@ _FALL_PER_FREQUENCY = 4
 class CosineAutoencoder:
     """A patch of pixels becomes the largest terms of its discrete cosine transform, much as in JPEG.
 
-    The first channel is the patch's mean grey. Channels beyond the patch's own number of values are zero.
+    The first three channels are its mean grey and colour. Those beyond its number of values are zero.
     """
 
     def __init__(self, channels: int, spatial_factor: int, temporal_factor: int):
@@ -47,7 +47,7 @@ def _transforms(channels: int, side: int, frames: int) -> tuple[np.ndarray, np.n
     """The matrices from a patch to its latent, and back."""
     values = frames * side * side * 3
     terms = itertools.product(range(frames), range(side), range(side), range(3))
-    largest = sorted(terms, key=_usual_size, reverse=True)[:channels]
+    largest = sorted(terms, key=lambda term: (any(term[:3]), -_usual_size(term)))[:channels]
     analysis = np.zeros((values, channels))
     synthesis = np.zeros((channels, values))
     for channel, term in enumerate(largest):

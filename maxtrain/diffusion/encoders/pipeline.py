@@ -56,6 +56,9 @@ class Pipeline(Settings):
         t5.require("text_dim", self.text_dim, t5.architecture.d_model)
         return t5, TokenizerFiles(self._part(tokenizer), "T5Tokenizer")
 
+    @property
+    def folder(self) -> PipelineFolder:
+        return PipelineFolder(_EncoderFiles(self.encoders_path, self.hf_access_token, self.encoders_revision))
+
     def _part(self, name: str) -> Part:
-        files = _EncoderFiles(self.encoders_path, self.hf_access_token, self.encoders_revision)
-        return Part(PipelineFolder(files), name)
+        return Part(self.folder, name)

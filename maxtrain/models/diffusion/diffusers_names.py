@@ -1,5 +1,7 @@
 """What diffusers calls each of our modules. Ours have no layer numbers here, and theirs have {} for one."""
 
+import re
+
 from maxtrain.layers.layout import layer_of, without_layer_numbers
 
 Names = dict[str, str]
@@ -69,3 +71,18 @@ BY_FAMILY: dict[str, Names] = {
 def diffusers_name(module: str, family: str) -> str:
     """For a module of one layer, such as "layers.3.mlp.up", or one outside the layers."""
     return BY_FAMILY[family][without_layer_numbers(module)].format(layer_of(module))
+
+
+def as_path(weight: str, family: str) -> str:
+    """For patterns: "layers.mlp.up.kernel" is "blocks.ffn.net.0.proj/kernel". Neither has layer numbers."""
+    names = BY_FAMILY[family]
+    for module, theirs in names.items():
+        if f"{weight}.".startswith(f"{module}."):
+            return theirs.replace(".{}", "") + weight.removeprefix(module).replace(".", "/")
+    return weight
+
+
+def our_name(theirs: str, family: str) -> str:
+    """For a module such as "blocks.3.ffn.net.2", and without the layer's number. Empty if there is none."""
+    pattern = re.sub(r"blocks\.\d+\.", "blocks.{}.", theirs)
+    return next((ours for ours, name in BY_FAMILY[family].items() if name == pattern), "")

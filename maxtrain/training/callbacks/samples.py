@@ -6,7 +6,7 @@ from typing import Any
 from etils import epath
 from jax.sharding import Mesh
 
-from maxtrain.api import Config, TrainState
+from maxtrain.api import Config, TrainState, Weights
 from maxtrain.config.building import blueprint_for
 from maxtrain.config.evaluation import sample_interval
 from maxtrain.diffusion.encoders.choice import autoencoder_for, text_encoder_for
@@ -35,6 +35,7 @@ class Samples:
 
     def __init__(self, config: Config, mesh: Mesh):
         self.interval = sample_interval(config)
+        self.use_ema: bool = config.use_ema
         self.ending = ".gif" if config.num_frames > 1 else ".png"  # TensorBoard shows both as images.
         check_installed(self.ending, "Or set sample_interval=-1.")
         request = Request(config)
@@ -47,8 +48,8 @@ class Samples:
         self._autoencoder = autoencoder_for(config)
         self._denoiser = Denoiser(blueprint_for(config, mesh), request, config.per_device_batch_size)
 
-    def latents(self, state: TrainState, after_step: Callable[[], None]) -> Latents:
-        return self._denoiser(state.weights, self._texts, after_step)
+    def latents(self, weights: Weights, after_step: Callable[[], None]) -> Latents:
+        return self._denoiser(weights, self._texts, after_step)
 
     def pictures(self, latents: Latents) -> dict[str, Picture]:
         """By prompt's number, a grid of its samples."""
@@ -72,7 +73,7 @@ class PeriodicSamples(Periodic):
         metrics: MetricsWriter | None,
         is_stopping: Callable[[], bool],
     ):
-        super().__init__(samples.interval)
+        super().__init__(samples.interval, samples.use_ema)
         self._samples = samples
         self._folder = folder
         self._metrics = metrics
@@ -80,7 +81,7 @@ class PeriodicSamples(Periodic):
 
     def on_state(self, step: int, state: TrainState, position: Any) -> None:
         try:
-            latents = self._samples.latents(state, self._poll)
+            latents = self._samples.latents(self.weights_of(state), self._poll)
             if self._metrics:
                 pictures = self._samples.pictures(latents)
                 self._metrics.add_pictures(step, pictures)

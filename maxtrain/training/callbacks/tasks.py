@@ -16,14 +16,14 @@ Scores = Callable[[Weights, Callable[[], None]], dict[str, float]]  # as `TaskSu
 
 
 class PeriodicTasks(Periodic):
-    def __init__(self, scores: Scores, interval: int, is_stopping: Callable[[], bool]):
-        super().__init__(interval)
+    def __init__(self, scores: Scores, interval: int, is_stopping: Callable[[], bool], use_ema: bool = False):
+        super().__init__(interval, use_ema)
         self._scores = scores
         self._is_stopping = is_stopping
 
     def measure(self, step: int, state: TrainState) -> dict[str, float]:
         try:
-            scores = self._scores(state.weights, self._poll)
+            scores = self._scores(self.weights_of(state), self._poll)
         except CutShort:
             process.warn(f"The tasks after step {step} were cut short, and are not reported.")
             return {}
