@@ -24,8 +24,11 @@ from maxtrain.kernels.attention.request import AttentionKernel, AttentionRequest
 from maxtrain.kernels.attention.splash import SPLASH
 from maxtrain.kernels.attention.triton.entries import TRITON, TRITON_DECODING
 from maxtrain.kernels.cpu import decoding as native_decoding
+from maxtrain.kernels.cpu.build import build_error
 from maxtrain.kernels.cpu.decoding import NATIVE_DECODING
+from maxtrain.kernels.cpu.dense import NativeDotGeneral
 from maxtrain.kernels.cpu.matmul import CpuDotGeneral
+from maxtrain.kernels.cpu.tokenwise import NativeTokenwise
 from maxtrain.kernels.cpu.training import NATIVE, NativeGrouped
 from maxtrain.kernels.cpu.unmasked import NATIVE_UNMASKED
 from maxtrain.kernels.grouped.block_sparse import BlockSparse
@@ -33,6 +36,7 @@ from maxtrain.kernels.grouped.megablox import Megablox
 from maxtrain.kernels.grouped.request import ChipGroupedKernel, GroupedRequest
 from maxtrain.kernels.grouped.triton import TritonGrouped
 from maxtrain.kernels.matmul import product
+from maxtrain.kernels.tokenwise import Tokenwise
 from maxtrain.quant.dot import Dimensions
 from maxtrain.quant.grouped import GroupedKernel
 from maxtrain.quant.stored import StoredMatrix
@@ -147,6 +151,7 @@ class Kernels:
     chip: Chip
     devices: int
     attention_preference: str
+    for_diffusion: bool = False  # The native matmul is timed only on those models' shapes.
 
     def attention(self, request: AttentionRequest) -> Choice:
         return choose_attention(request, self.attention_preference)
@@ -178,7 +183,15 @@ class Kernels:
     @property
     def dot_general(self) -> Callable[..., Array]:
         """The unquantized one. XLA cannot keep an array split through the CPU form, so a mesh has none."""
-        return CpuDotGeneral(self.chip) if self._is_one_cpu else lax.dot_general
+        if not self._is_one_cpu:
+            return lax.dot_general
+        is_native = self.for_diffusion and not build_error("dense")
+        return NativeDotGeneral(self.chip) if is_native else CpuDotGeneral(self.chip)
+
+    @property
+    def tokenwise(self) -> Tokenwise:
+        """A diffusion block's norms, gates and rotations."""
+        return NativeTokenwise() if self._is_one_cpu and not build_error("tokenwise") else Tokenwise()
 
     def product(self, lhs: Array, rhs: Array, dimensions: Dimensions) -> Array:
         """A matmul on one device with a 32-bit result, for code that has its own backward pass."""

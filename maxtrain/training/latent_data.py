@@ -70,7 +70,7 @@ class LatentData:
     def evaluation_batches(self, tokenizer: Tokenizer | None, batch_size: int, rows: range) -> Iterator[Rows]:
         order = Order(self._dataset, _IN_ORDER, epochs=1, batch_size=batch_size)
         for batch in Batches(self._dataset, self._fields, order, rows, CaptionDropout()):
-            yield batch | {"documents": batch["size"].any(axis=1)}
+            yield batch | {"documents": batch["size"][:, 0] > 0}
 
     def sources(self) -> list[Any]:
         return [positions.identify(self._dataset)]

@@ -99,7 +99,7 @@ class Cache:
 
     def write_caption(self, caption: str, encoded: Caption) -> None:
         """The text is kept in the type that the run gives it anyway, and without its padding of zeros."""
-        length = len(np.trim_zeros(encoded.text.any(axis=1), "b"))
+        length = np.flatnonzero(encoded.text.any(axis=1)).max(initial=-1) + 1
         text = encoded.text[:length].astype(np.float32)
         if self.recipe.keys["dtype"] == "bfloat16":
             text = text.astype(ml_dtypes.bfloat16).view(np.uint16)  # NumPy's files lack the type.

@@ -101,7 +101,10 @@ class LatentFormat(Format):
 
     def random_row(self, seed: int, index: int) -> Any:
         random = np.random.default_rng([seed, index])
-        row = {"size": np.array(self.buckets[0], np.int32), "example": np.array(index, np.uint32)}
+        row: dict[str, Any] = {
+            "size": np.array(self.buckets[0], np.int32),
+            "example": np.array(index, np.uint32),
+        }
         for name in ("latents", "text", "pooled"):
             if name in self.fields:
                 row[name] = random.standard_normal(self.fields[name].shape, np.float32)

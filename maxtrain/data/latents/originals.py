@@ -29,7 +29,7 @@ class Original:
     def digest(self) -> str:
         """Of the file's bytes."""
         with self.open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type, call-overload]
 
     def stamp(self) -> str:
         """Changes whenever the file does, and reads none of it. Empty if there is no such thing."""

@@ -97,6 +97,7 @@ def _video_frames(file: IO[bytes]) -> Iterator[_Frame]:
         first_time = None
         seconds = 0.0
         for frame, following in itertools.pairwise(itertools.chain(container.decode(stream), [None])):
+            assert frame is not None
             if first_time is None:
                 first_time = frame.time or 0.0
             if following is None or following.time is None:

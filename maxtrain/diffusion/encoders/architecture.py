@@ -27,7 +27,7 @@ class Architecture(abc.ABC):
     @classmethod
     def read(cls, options: Mapping[str, Any], file: str) -> Self:
         """`file` is for the messages."""
-        values = {}
+        values: dict[str, Any] = {}
         problems = []
         for field in dataclasses.fields(cls):
             if field.name not in options:

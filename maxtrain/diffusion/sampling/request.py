@@ -129,6 +129,7 @@ class Request:
         spec = self.spec
         name = f"initial_noise_file={config.initial_noise_file}"
         noise = _read_array(config.initial_noise_file, name)
+        shape: tuple[int, ...]
         if self._conventions.packed_noise:
             shape, axes = (math.prod(self._grid), spec.patch_values), "tokens, values of a token"
         else:

@@ -76,7 +76,7 @@ def _corrector_weights(h: float, ratio: float) -> np.ndarray:
     decay = np.expm1(-h)
     first = decay / -h - 1
     second = first / -h - 1 / 2
-    return np.linalg.solve([[1, 1], [ratio, 1]], [first / decay, 2 * second / decay])
+    return np.linalg.solve(np.array([[1, 1], [ratio, 1]]), np.array([first, 2 * second]) / decay)
 
 
 class Sampler(NamedTuple):

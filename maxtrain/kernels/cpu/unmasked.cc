@@ -2,7 +2,6 @@
 // and a tile of scores never leaves its cache. unmasked.py calls this file.
 
 #include <cmath>
-#include <vector>
 
 #include "threads.h"
 #include "vectors.h"
@@ -20,18 +19,6 @@ Matrix HeadOf(const Heads& x, int64_t task) {
   int64_t heads = shape[2], dim = shape[3];
   return {x.typed_data() + (task / heads * shape[1] * heads + task % heads) * dim, heads * dim};
 }
-
-// A matrix of zeros whose rows are whole vectors, side by side.
-struct Scratch : Matrix {
-  struct alignas(64) Line { float values[16]; };
-  std::vector<Line> lines;
-
-  Scratch(int64_t rows, int64_t columns) : lines(rows * InWholeVectors(columns) / 16 + 1) {
-    data = lines[0].values;
-    stride = InWholeVectors(columns);
-  }
-  void Clear() { std::fill(lines.begin(), lines.end(), Line{}); }
-};
 
 void Copy(Matrix from, Matrix to, int64_t rows, int64_t columns, float factor = 1) {
   for (int64_t r = 0; r < rows; r++)

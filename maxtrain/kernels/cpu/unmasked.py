@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtrain.kernels.attention.masks import NO_MASK, Segments
@@ -22,25 +22,22 @@ from maxtrain.kernels.attention.request import (
     Values,
 )
 from maxtrain.kernels.cpu.build import build_error
-
-
-def _call(name: str, shapes: list[tuple[int, ...]], *operands: Array, scale: float) -> Any:
-    results = [ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    kernel = jax.ffi.ffi_call(f"maxtrain_{name}", results, vmap_method="sequential")
-    return kernel(*(x.astype(jnp.float32) for x in operands), scale=np.float32(scale))
+from maxtrain.kernels.cpu.calling import call_in_float32
 
 
 def _forward(scale: float, q: Queries, k: Keys, v: Values) -> tuple[Context, Any]:
     batch, length, heads, _ = q.shape
     shapes = [(batch, length, heads, v.shape[3]), (batch, heads, length)]
-    context, log_sum = _call("attend_unmasked", shapes, q, k, v, scale=scale)
+    context, log_sum = call_in_float32("attend_unmasked", shapes, q, k, v, scale=np.float32(scale))
     context, log_sum = checkpoint_name((context.astype(q.dtype), log_sum), "context")
     return context, (q, k, v, context, log_sum)
 
 
 def _backward(scale: float, saved: Any, d_context: Array) -> tuple[Array, ...]:
     inputs = saved[:3]
-    gradients = _call("attend_unmasked_backward", [x.shape for x in inputs], *saved, d_context, scale=scale)
+    gradients = call_in_float32(
+        "attend_unmasked_backward", [x.shape for x in inputs], *saved, d_context, scale=np.float32(scale)
+    )
     return tuple(gradient.astype(x.dtype) for gradient, x in zip(gradients, inputs, strict=True))
 
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kVectors = 4;  // a vector's values, and the vectors of a row that fit in registers
@@ -45,6 +46,18 @@ struct Matrix {
 
   float* operator[](int64_t row) const { return data + row * stride; }
   Matrix From(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
+};
+
+// A matrix of zeros whose rows are whole vectors, side by side.
+struct Scratch : Matrix {
+  struct alignas(64) Line { float values[16]; };
+  std::vector<Line> lines;
+
+  Scratch(int64_t rows, int64_t columns) : lines(rows * InWholeVectors(columns) / 16 + 1) {
+    data = lines[0].values;
+    stride = InWholeVectors(columns);
+  }
+  void Clear() { std::fill(lines.begin(), lines.end(), Line{}); }
 };
 
 // A matmul's left operand. It is read one value at a time, so a transposed one costs nothing.

@@ -13,13 +13,13 @@ from maxtrain.kernels.attention.masks import NO_MASK
 from maxtrain.kernels.attention.request import AttentionRequest
 from maxtrain.layers.attention import split_heads
 from maxtrain.layers.block import dropout
+from maxtrain.layers.diffusion.modulation import HeadNorm
+from maxtrain.layers.diffusion.positions import Rotation
 from maxtrain.layers.diffusion.specs import BlockSizes
 from maxtrain.layers.execution import Execution, Hidden
 from maxtrain.layers.linear import Linear
 from maxtrain.layers.mlp import ACTIVATIONS
-from maxtrain.layers.norm import RMSNorm
 from maxtrain.layers.rope import Heads
-from maxtrain.layers.specs import NormSpec
 
 
 def request_for(sizes: BlockSizes, run: Execution, cross: bool) -> AttentionRequest:
@@ -34,9 +34,14 @@ def request_for(sizes: BlockSizes, run: Execution, cross: bool) -> AttentionRequ
     )
 
 
-def attend(sizes: BlockSizes, run: Execution, q: Heads, k: Heads, v: Heads, cross: bool = False) -> Hidden:
-    """Every query sees every key. The heads come back joined."""
-    request = request_for(sizes, run, cross)
+def attend(
+    sizes: BlockSizes, run: Execution, q: Heads, k: Heads, v: Heads, rotation: Rotation | None
+) -> Hidden:
+    """Every query sees every key. Cross-attention has no `rotation`. The heads come back joined."""
+    if rotation:
+        q = run.kernels.tokenwise.rotate_pairs(q, *rotation)
+        k = run.kernels.tokenwise.rotate_pairs(k, *rotation)
+    request = request_for(sizes, run, cross=not rotation)
     context = sharded.attend(run.mesh, run.kernels.attention(request).kernel, request, q, k, v)
     return run.constrain(context.reshape(*context.shape[:2], -1), "heads")
 
@@ -54,8 +59,8 @@ class Projections(nnx.Module):
         self.value = projection()
         normed = sizes.head_dim if norm_by_head else sizes.width
         self.norm_by_head = norm_by_head
-        self.query_norm = RMSNorm(normed, NormSpec(sizes.epsilon), run)
-        self.key_norm = RMSNorm(normed, NormSpec(sizes.epsilon), run)
+        self.query_norm = HeadNorm(normed, sizes.epsilon, run)
+        self.key_norm = HeadNorm(normed, sizes.epsilon, run)
 
     def __call__(self, x: Hidden, source: Hidden) -> tuple[Heads, Heads, Heads]:
         """The queries of `x`, and the keys and values of `source`."""
@@ -64,7 +69,7 @@ class Projections(nnx.Module):
         v = checkpoint_name(self.value(source), "qkv_proj")
         return self._normed(self.query_norm, q), self._normed(self.key_norm, k), split_heads(v, self.heads)
 
-    def _normed(self, norm: RMSNorm, x: Hidden) -> Heads:
+    def _normed(self, norm: HeadNorm, x: Hidden) -> Heads:
         if self.norm_by_head:
             return norm(split_heads(x, self.heads))
         return split_heads(norm(x), self.heads)

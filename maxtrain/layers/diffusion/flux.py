@@ -9,7 +9,6 @@ from maxtrain.layers.block import dropout
 from maxtrain.layers.diffusion.branches import Attention, Mlp, Projections, activate, attend
 from maxtrain.layers.diffusion.conditioning import Conditioning
 from maxtrain.layers.diffusion.modulation import Modulation, modulations
-from maxtrain.layers.diffusion.positions import rotate_pairs
 from maxtrain.layers.diffusion.specs import BlockSizes
 from maxtrain.layers.execution import Execution, Hidden
 from maxtrain.layers.linear import Linear, PlainLinear
@@ -58,9 +57,8 @@ class DoubleBlock(nnx.Module):
         text_heads, text_branches = self.text.before_attention(text, given.vector)
         image_heads, image_branches = self.image.before_attention(image, given.vector)
         q, k, v = (jnp.concatenate(pair, axis=1) for pair in zip(text_heads, image_heads, strict=True))
-        q = rotate_pairs(q, given.rotation)
-        k = rotate_pairs(k, given.rotation)
-        of_text, of_image = jnp.split(attend(self.sizes, self.run, q, k, v), [text.shape[1]], axis=1)
+        context = attend(self.sizes, self.run, q, k, v, given.rotation)
+        of_text, of_image = jnp.split(context, [text.shape[1]], axis=1)
         text = self.text.after_attention(text, of_text, text_branches, given.for_layer(0).dropout_key)
         image = self.image.after_attention(image, of_image, image_branches, given.for_layer(1).dropout_key)
         return (text, image), None
@@ -82,7 +80,7 @@ class SingleBlock(nnx.Module):
         (branch,) = modulations(self.modulation(given.vector), 1, run)
         normed = branch.before(x, self.sizes.epsilon)
         q, k, v = self.attention(normed, normed)
-        context = attend(self.sizes, run, rotate_pairs(q, given.rotation), rotate_pairs(k, given.rotation), v)
+        context = attend(self.sizes, run, q, k, v, given.rotation)
         joined = run.constrain(jnp.concatenate([context, activate(self.up(normed))], axis=-1), "mlp")
         y = dropout(checkpoint_name(self.out(joined), "out_proj"), run.dropout_rate, given.dropout_key, 0)
         return run.constrain(branch.after(x, y)), None

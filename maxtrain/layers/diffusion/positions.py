@@ -7,8 +7,6 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from maxtrain.layers.rope import Heads
-
 Latents = Float[Array, "batch channels frames rows columns"]
 Patches = Float[Array, "batch tokens values"]
 Triple = tuple[int, int, int]  # frames, rows, columns
@@ -62,13 +60,5 @@ def rotation_at(positions: Float[Array, "length axes"], axes_dims: tuple[int, ..
         frequencies = base ** -(np.arange(0, dims, 2) / dims)
         angles.append(positions[:, axis, None].astype(jnp.float32) * frequencies.astype(np.float32))
     by_dimension = jnp.repeat(jnp.concatenate(angles, axis=-1), 2, axis=-1)[:, None]
-    signs = np.resize(np.float32([-1, 1]), by_dimension.shape[-1])
+    signs = np.resize(np.array([-1, 1], np.float32), by_dimension.shape[-1])
     return Rotation(jnp.cos(by_dimension), jnp.sin(by_dimension) * signs)
-
-
-def rotate_pairs(x: Heads, rotation: Rotation) -> Heads:
-    """Turns each two neighbouring dimensions, in float32."""
-    wide = x.astype(jnp.float32)
-    is_first = np.arange(x.shape[-1]) % 2 == 0
-    partners = jnp.where(is_first, jnp.roll(wide, -1, axis=-1), jnp.roll(wide, 1, axis=-1))
-    return (wide * rotation.cos + partners * rotation.sin).astype(x.dtype)

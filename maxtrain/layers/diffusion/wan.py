@@ -7,7 +7,6 @@ from maxtrain.api import WeightInfo
 from maxtrain.layers.diffusion.branches import Attention, Mlp, attend
 from maxtrain.layers.diffusion.conditioning import Conditioning
 from maxtrain.layers.diffusion.modulation import LayerNorm, modulations
-from maxtrain.layers.diffusion.positions import rotate_pairs
 from maxtrain.layers.diffusion.specs import WanBlockSpec
 from maxtrain.layers.execution import Execution, Hidden
 from maxtrain.layers.weights import normal
@@ -39,12 +38,10 @@ class WanBlock(nnx.Module):
         return self.run.constrain(x), None
 
     def _attend_to_itself(self, x: Hidden, given: Conditioning) -> Hidden:
-        q, k, v = self.attention(x, x)
-        q = rotate_pairs(q, given.rotation)
-        k = rotate_pairs(k, given.rotation)
-        return self.attention.project_out(attend(self.sizes, self.run, q, k, v), given.dropout_key, site=0)
+        context = attend(self.sizes, self.run, *self.attention(x, x), given.rotation)
+        return self.attention.project_out(context, given.dropout_key, site=0)
 
     def _attend_to_text(self, x: Hidden, given: Conditioning) -> Hidden:
         assert given.text is not None
-        context = attend(self.sizes, self.run, *self.cross_attention(x, given.text), cross=True)
+        context = attend(self.sizes, self.run, *self.cross_attention(x, given.text), rotation=None)
         return self.cross_attention.project_out(context, given.dropout_key, site=1)

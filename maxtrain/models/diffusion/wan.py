@@ -63,7 +63,7 @@ class Wan(nnx.Module):
         )
         x, _ = self.layers(x, given)
         shift, scale = split_vectors(jnp.tile(time, 2) + self.final_modulation[...], 2, self.run)
-        predicted = self.patches_out(modulate(x, shift, scale, spec.sizes.epsilon))
+        predicted = self.patches_out(modulate(x, shift, scale, spec.sizes.epsilon, self.run))
         return from_patches(predicted, grid, spec.patch, channels_last=True).astype(jnp.float32)
 
     def velocity(

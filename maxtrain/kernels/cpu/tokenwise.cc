@@ -1,0 +1,160 @@
+// Norms, gates and rotations of each token, in float32, for any processor. tokenwise.py calls this file.
+// A gradient that is a sum over tokens is returned for each chunk of them, so it depends on no thread count.
+
+#include <cmath>
+
+#include "threads.h"
+#include "vectors.h"
+
+namespace {
+using Tokens = ffi::BufferR3<ffi::F32>;  // [examples, tokens, width]; for sums, [examples, chunks, width]
+using Vectors = ffi::BufferR2<ffi::F32>;  // [examples, width]; for rotations, [tokens, width]
+
+float Dot(const float* a, const float* b, int64_t width) {
+  Floats sums = {};
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) sums += At(a + i) * At(b + i);
+  float total = 0;
+  for (int lane = 0; lane < kLanes; lane++) total += sums[lane];
+  for (; i < width; i++) total += a[i] * b[i];
+  return total;
+}
+
+// Consecutive tokens of one example, as offsets into each kind of array.
+struct Chunk {
+  int64_t begin, end, width, vector, sum;
+};
+
+template <typename Work>
+ffi::Error InChunks(ffi::ThreadPool& pool, const Tokens& x, int64_t chunks, Work work) {
+  int64_t tokens = x.dimensions()[1], width = x.dimensions()[2];
+  Share(pool, x.dimensions()[0] * chunks, [&](int64_t task) {
+    int64_t example = task / chunks, chunk = task % chunks;
+    auto offset = [&](int64_t chunk) { return (example * tokens + chunk * tokens / chunks) * width; };
+    work(Chunk{offset(chunk), offset(chunk + 1), width, example * width, task * width});
+  });
+  return ffi::Error::Success();
+}
+
+struct Standardizer {
+  int64_t width;
+  float epsilon;
+  std::vector<float> shares;  // Their dot with a token is the mean that it loses, if any.
+
+  Standardizer(int64_t width, float epsilon, bool centered)
+      : width(width), epsilon(epsilon), shares(centered ? width : 0, 1.0f / width) {}
+  float Mean(const float* x) const { return Dot(x, shares.data(), shares.size()); }
+  // Writes `x` less its mean, and returns the factor that then gives it a variance of 1.
+  float Center(const float* x, float* __restrict centered) const {
+    float mean = Mean(x);
+    for (int64_t i = 0; i < width; i++) centered[i] = x[i] - mean;
+    return 1 / std::sqrt(Dot(centered, centered, width) / width + epsilon);
+  }
+};
+
+ffi::Error Norm(ffi::ThreadPool pool, Tokens x, Vectors scales, Vectors shifts, float epsilon, bool centered,
+                int64_t chunks, ffi::Result<Tokens> out) {
+  Standardizer norm(x.dimensions()[2], epsilon, centered);
+  return InChunks(pool, x, chunks, [&](Chunk chunk) {
+    const float *scale = scales.typed_data() + chunk.vector, *shift = shifts.typed_data() + chunk.vector;
+    for (int64_t at = chunk.begin; at < chunk.end; at += chunk.width) {
+      float* __restrict y = out->typed_data() + at;
+      float factor = norm.Center(x.typed_data() + at, y);
+      for (int64_t i = 0; i < chunk.width; i++) y[i] = y[i] * factor * scale[i] + shift[i];
+    }
+  });
+}
+
+ffi::Error NormBackward(ffi::ThreadPool pool, Tokens x, Vectors scales, Tokens d_out, float epsilon,
+                        bool centered, ffi::Result<Tokens> d_xs, ffi::Result<Tokens> d_scales,
+                        ffi::Result<Tokens> d_shifts) {
+  int64_t width = x.dimensions()[2];
+  Standardizer norm(width, epsilon, centered);
+  return InChunks(pool, x, d_scales->dimensions()[1], [&](Chunk chunk) {
+    const float* scale = scales.typed_data() + chunk.vector;
+    float* __restrict d_scale = d_scales->typed_data() + chunk.sum;
+    float* __restrict d_shift = d_shifts->typed_data() + chunk.sum;
+    std::fill_n(d_scale, width, 0);
+    std::fill_n(d_shift, width, 0);
+    Scratch token(1, width);
+    float* __restrict normed = token.data;
+    for (int64_t at = chunk.begin; at < chunk.end; at += width) {
+      const float* d_y = d_out.typed_data() + at;
+      float* __restrict d_x = d_xs->typed_data() + at;
+      float factor = norm.Center(x.typed_data() + at, normed);
+#pragma GCC ivdep
+      for (int64_t i = 0; i < width; i++) {
+        normed[i] *= factor;
+        d_scale[i] += d_y[i] * normed[i];
+        d_shift[i] += d_y[i];
+        d_x[i] = d_y[i] * scale[i];
+      }
+      float mean = norm.Mean(d_x), along = Dot(d_x, normed, width) / width;
+      for (int64_t i = 0; i < width; i++) d_x[i] = (d_x[i] - mean - normed[i] * along) * factor;
+    }
+  });
+}
+
+ffi::Error GateBackward(ffi::ThreadPool pool, Tokens branches, Vectors gates, Tokens d_out,
+                        ffi::Result<Tokens> d_branches, ffi::Result<Tokens> d_gates) {
+  return InChunks(pool, branches, d_gates->dimensions()[1], [&](Chunk chunk) {
+    const float *gate = gates.typed_data() + chunk.vector, *branch = branches.typed_data();
+    const float* d_y = d_out.typed_data();
+    float *d_gate = d_gates->typed_data() + chunk.sum, *d_branch = d_branches->typed_data();
+    std::fill_n(d_gate, chunk.width, 0);
+    for (int64_t at = chunk.begin; at < chunk.end; at += chunk.width)
+#pragma GCC ivdep
+      for (int64_t i = 0; i < chunk.width; i++) {
+        d_gate[i] += d_y[at + i] * branch[at + i];
+        d_branch[at + i] = d_y[at + i] * gate[i];
+      }
+  });
+}
+
+// A token holds several heads, which all turn alike. `sign` is -1 to turn back.
+ffi::Error Rotate(ffi::ThreadPool pool, Tokens heads, Vectors cosines, Vectors sines, float sign,
+                  int64_t chunks, ffi::Result<Tokens> out) {
+  int64_t tokens = cosines.dimensions()[0], dim = cosines.dimensions()[1];
+  return InChunks(pool, heads, chunks, [&](Chunk chunk) {
+    for (int64_t at = chunk.begin; at < chunk.end; at += chunk.width) {
+      int64_t position = at / chunk.width % tokens * dim;
+      const float *cos = cosines.typed_data() + position, *sin = sines.typed_data() + position;
+      for (int64_t head = at; head < at + chunk.width; head += dim) {
+        const float* x = heads.typed_data() + head;
+        float* y = out->typed_data() + head;
+#pragma GCC ivdep
+        for (int64_t i = 0; i < dim; i += 2) {
+          y[i] = x[i] * cos[i] + x[i + 1] * (sign * sin[i]);
+          y[i + 1] = x[i + 1] * cos[i + 1] + x[i] * (sign * sin[i + 1]);
+        }
+      }
+    }
+  });
+}
+
+auto OfTokens() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Tokens>().Arg<Vectors>(); }
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_norm, Norm,
+                              OfTokens()
+                                  .Arg<Vectors>()
+                                  .Attr<float>("epsilon")
+                                  .Attr<bool>("centered")
+                                  .Attr<int64_t>("chunks")
+                                  .Ret<Tokens>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_norm_backward, NormBackward,
+                              OfTokens()
+                                  .Arg<Tokens>()
+                                  .Attr<float>("epsilon")
+                                  .Attr<bool>("centered")
+                                  .Ret<Tokens>()
+                                  .Ret<Tokens>()
+                                  .Ret<Tokens>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_gate_backward, GateBackward,
+                              OfTokens().Arg<Tokens>().Ret<Tokens>().Ret<Tokens>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_rotate, Rotate,
+                              OfTokens()
+                                  .Arg<Vectors>()
+                                  .Attr<float>("sign")
+                                  .Attr<int64_t>("chunks")
+                                  .Ret<Tokens>());
