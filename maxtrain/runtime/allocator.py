@@ -17,6 +17,12 @@ _DEFAULTS = {_M_TRIM_THRESHOLD: 128 << 10, _M_MMAP_MAX: 65536}
 _ROOM_FOR_SMALL = 64 << 20  # address space only, until it is used
 
 
+def hand_back() -> None:
+    """Returns freed memory, such as the compiler's, to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextlib.contextmanager
 def reusing_memory(block_bytes: int) -> Iterator[None]:
     """Does nothing without glibc. Only the main thread's heap can hold a large block, so run steps there."""
@@ -28,7 +34,7 @@ def reusing_memory(block_bytes: int) -> Iterator[None]:
     libc.free.argtypes = [ctypes.c_void_p]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-    libc.malloc_trim(0)  # hand back what the compiler freed
+    hand_back()
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     # The fence is large so that it, too, comes from the top and not from an older hole.
@@ -43,4 +49,4 @@ def reusing_memory(block_bytes: int) -> Iterator[None]:
         libc.free(fence)
         for setting, default in _DEFAULTS.items():
             libc.mallopt(setting, default)
-        libc.malloc_trim(0)
+        hand_back()

@@ -87,6 +87,7 @@ class Run:
             self._about |= self.start.about_weights()
             changes = self._announce_changes()
             programs, figures = self._compile()
+            allocator.hand_back()
             companions = self.start.companions(self.step.companions)
             identities = self.step.companions.identify(companions)
             self.start.check_companions(identities)
