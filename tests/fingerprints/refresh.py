@@ -30,8 +30,12 @@ def lower(case):
     from maxtrain.runtime.chip import Chip
 
     family, precision = case.split()
-    config = tiny(model_name=PRESETS[family], quantization="fp8" if precision == "fp8" else "")
-    with mock.patch("maxtrain.models.blueprint.chip_of", return_value=Chip("cpu", native_bf16=True)):
+    quantization = "fp8" if precision == "fp8" else ""
+    config = tiny(model_name=PRESETS[family], quantization=quantization, attention="blockwise")
+    with (
+        mock.patch("maxtrain.models.blueprint.chip_of", return_value=Chip("cpu", native_bf16=True)),
+        mock.patch("maxtrain.kernels.selection.build_error", return_value="the JAX kernels are followed"),
+    ):
         return train_step(config).lower()
 
 

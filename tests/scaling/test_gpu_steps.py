@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from maxtrain.runtime import hlo
+from maxtrain.runtime import compiled, hlo
 from tests.scaling.gpu_checks import Step, faults
 from tests.support import ROOT, command, command_line
 
@@ -111,3 +111,26 @@ def test_a_run_on_cpu_is_quiet_beside_the_cuda_plugin(tmp_path):
     line = command_line("train", "base.yml", **keys)
     done = subprocess.run(line, env=env, capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("keys", "tokens"),
+    [
+        ({"model_name": "flux-dev", "num_single_layers": 1, "quantization": "fp8", "resolution": 880}, 3537),
+        ({"model_name": "wan2.1-1.3b", "height": 240, "width": 368, "num_frames": 33}, 3105),
+    ],
+    ids=["flux-fp8", "wan-bf16"],
+)
+def test_a_diffusion_step_holds_no_scores_and_moves_only_weights(tmp_path, keys, tokens):
+    sizes = {name: SMALL[name] for name in SMALL if name.startswith("base_") and "kv" not in name}
+    keys = sizes | keys | {"per_device_batch_size": 1}
+    results, program, _ = compile_step(tmp_path, compile_topology="h100-8", **keys)
+    assert results["fits"] and results["unknown_loops"] == 0
+    assert any("attention" in name for name in results["kernels"])
+    assert ("cublaslt_fp8" in results["kernels"]) == ("quantization" in keys)
+    assert not compiled.square_arrays(program, tokens)
+    moved = sum(one.bytes * one.runs for one in compiled.each_collective(program))
+    # Each weight is gathered twice and its gradient summed once, in 4 bytes at most.
+    assert moved < 3 * 4 * results["parameters"]
+    wide = [one for one in compiled.matmuls(program) if max(x.bits for x in one.operands) >= 32]
+    assert sum(one.flops for one in wide) < 0.01 * sum(one.flops for one in compiled.matmuls(program))

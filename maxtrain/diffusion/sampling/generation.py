@@ -42,9 +42,8 @@ def run_generation(config: Config) -> dict[str, Any]:
         return {"parameters": blueprint.parameters}
     budget.check(mesh, needs)
 
-    autoencoder = autoencoder_for(
-        config
-    )  # It is small, and a fault in its files should not wait to be found.
+    # It is small, and a fault in its files should not wait to be found.
+    autoencoder = autoencoder_for(config)
     texts = request.encode(text_encoder_for(config))
     with _progress("sampling", denoiser.steps, "step") as bar:
         latents = denoiser(source.read(blueprint), texts, after_step=bar.update)
