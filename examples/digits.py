@@ -20,7 +20,7 @@ from maxtrain.train import train
 
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 FULL_INK = 16  # the data's darkest pixel
-ZOOM = 6
+ZOOM = 5
 KEYS = {
     "decoder_block": "flux",
     "base_emb_dim": 64,
@@ -42,7 +42,7 @@ KEYS = {
     "remat_policy": "none",
 }
 TRAINING = {
-    "steps": 2000,
+    "steps": 1200,
     "num_epoch": -1,
     "per_device_batch_size": 32,
     "learning_rate": 4e-3,
@@ -56,7 +56,7 @@ SAMPLING = {
     "samples_per_prompt": 10,
     "per_device_batch_size": 100,
     "num_inference_steps": 20,
-    "true_cfg_scale": 2,
+    "true_cfg_scale": 1.5,
 }
 
 
@@ -91,8 +91,9 @@ def main(grid_file="digits.png", **training):
         generate(pyconfig.initialize(["digits", "base.yml"], **KEYS | SAMPLING | files))
         grey = np.load(files["output_file"]).mean(axis=-1)
 
-    grid = einops.rearrange(grey, "(digit sample) height width -> (digit height) (sample width)", digit=10)
-    as_picture(grid).resize((ZOOM * 80, ZOOM * 80), Image.Resampling.BICUBIC).save(grid_file)
+    framed = np.pad(grey, ((0, 0), (2, 2), (2, 2)), constant_values=1)
+    grid = einops.rearrange(framed, "(digit sample) height width -> (sample height) (digit width)", digit=10)
+    as_picture(grid).resize((ZOOM * len(grid),) * 2, Image.Resampling.BICUBIC).save(grid_file)
     read = SVC(gamma=0.001).fit(digits.data, digits.target).predict(FULL_INK * (1 - grey.reshape(100, -1)))
     return int(np.sum(read == np.repeat(range(10), 10)))
 
