@@ -6,5 +6,6 @@ hardware: gpu
 height: 720
 width: 1280
 num_frames: 85
-per_device_batch_size: 1
+ici_context_parallelism: 2
+per_device_batch_size: 0.5
 remat_policy: full

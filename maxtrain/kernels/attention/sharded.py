@@ -48,21 +48,22 @@ def attend(
     on_device = functools.partial(kernel.attend, request)
     if mesh.size == 1:
         return on_device(q, k, v, segments, sinks)
+    split = partition(mesh, q.shape, ("batch", "length", "heads", None))
+    of_keys = split
     if by_length := split_of(mesh, "length", q.shape[1]):
         length_shards = shard_count(mesh, by_length)
         own_heads = q.shape[2] // shard_count(mesh, split_of(mesh, "heads", q.shape[2]))
         trade_is_wasteful = own_heads % length_shards or keys * length_shards <= q.shape[1]
         if request.mask == NO_MASK and trade_is_wasteful:
             on_device = functools.partial(kernel.attend, replace(request, same_length=False))
-            on_device = functools.partial(_on_all_keys, on_device, by_length, keys)
+            of_keys = partition(mesh, q.shape, ("batch", None, "heads", None))
         else:
             on_device = functools.partial(_on_whole_sequences, on_device, by_length, keys)
-        if keys % length_shards:  # padded for the trade, and cut again after it
-            k = pad_length(k, length_shards)
-            v = pad_length(v, length_shards)
+            if keys % length_shards:  # padded for the trade, and cut again after it
+                k = pad_length(k, length_shards)
+                v = pad_length(v, length_shards)
     k, v = _repeat_heads(shard_count(mesh, split_of(mesh, "heads", q.shape[2])), k, v)
-    split = partition(mesh, q.shape, ("batch", "length", "heads", None))
-    in_specs = split, split, split, PartitionSpec(split[0]), PartitionSpec(split[2])
+    in_specs = split, of_keys, of_keys, PartitionSpec(split[0]), PartitionSpec(split[2])
     on_mesh = jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=split, check_vma=False)
     return on_mesh(q, k, v, segments, sinks)
 
@@ -105,20 +106,6 @@ def _repeat_heads(devices: int, k: Keys, v: Values) -> tuple[Keys, Values]:
     if copies == 1:
         return k, v
     return jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
-
-
-def _on_all_keys(
-    on_device: Callable[..., Context],
-    axes: tuple[str, ...],
-    keys: int,
-    q: Queries,
-    k: Keys,
-    v: Values,
-    segments: Segments,
-    sinks: Sinks,
-) -> Context:
-    k, v = (lax.all_gather(x, axes, axis=1, tiled=True)[:, :keys] for x in (k, v))
-    return on_device(q, k, v, segments, sinks)
 
 
 def _on_whole_sequences(

@@ -81,9 +81,8 @@ class Flux(nnx.Module):
         image = self.run.constrain(joined[:, text.shape[1] :])
 
         scale, shift = split_vectors(self.final_modulation(vector), 2, self.run)
-        return self.patches_out(modulate(image, shift, scale, spec.sizes.epsilon, self.run)).astype(
-            jnp.float32
-        )
+        predicted = self.patches_out(modulate(image, shift, scale, spec.sizes.epsilon, self.run))
+        return predicted.astype(jnp.float32)
 
     def velocity(
         self,
