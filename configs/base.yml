@@ -281,8 +281,8 @@ dataset_path: ""  # A file, folder or glob; for TFDS, its data folder. A mixture
 eval_dataset_path: ""  # The same, for evaluation.
 dataset_name: "c4/en:3.1.0"  # tfds: the dataset under `dataset_path`.
 eval_dataset_name: ""  # tfds: the dataset to evaluate on; `dataset_name` if unset.
-train_split: "train"  # tfds and hf: the split to train on.
-eval_split: "validation"  # tfds and hf: the split to evaluate on.
+train_split: "train"  # tfds, hf and folders of pictures: the split to train on.
+eval_split: "validation"  # The same, to evaluate on.
 train_data_columns: ["text"]  # The column that holds the text or the token ids. For conversations and pairs, those to read in place of the usual ones.
 eval_data_columns: []  # The same for evaluation; `train_data_columns` if empty.
 hf_path: ""  # hf: a dataset's hub name or folder, or a file format such as `parquet`.

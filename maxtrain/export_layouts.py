@@ -103,7 +103,7 @@ class ForDiffusers:
             raise ConfigError(f"diffusers' {self._form.pipelines[0]} cannot sample with time_shift=true.")
         if config.encoders_path and folder.resolve() == absolute(config.encoders_path).resolve():
             raise ConfigError(f"export_dir={config.export_dir} is encoders_path itself. Name another folder.")
-        diffusers_export.check_destination(folder)
+        diffusers_export.check_destination(folder, self._form, as_pipeline=bool(config.encoders_path))
         check_encoders(config)
 
     def write_model(self, blueprint: Blueprint, read: Callable[[], Weights]) -> None:

@@ -8,19 +8,16 @@ from flax import linen, nnx
 
 from maxtrain.api import Config, Weights
 from maxtrain.checkpoints.adapted import Adapted
-from maxtrain.checkpoints.format import latest_checkpoint
-from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import (
     HuggingFace,
-    Saved,
     WeightSettings,
     WeightSource,
-    source_of_keys,
     weight_source,
 )
 from maxtrain.config import tokenizer_choice
 from maxtrain.config.building import blueprint_for, mesh_for
 from maxtrain.config.saving import to_dict
+from maxtrain.config.weights import check_no_run_is_meant
 from maxtrain.errors import ConfigError
 from maxtrain.export_layouts import export_layout
 from maxtrain.export_layouts import hf_options as hf_options
@@ -28,7 +25,6 @@ from maxtrain.models.blueprint import Blueprint, weights_of
 from maxtrain.runtime import process
 from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 from maxtrain.runtime.paths import absolute, can_hold_checkpoints, no_checkpoints_in
-from maxtrain.runtime.text import override
 
 
 def load(config: Config) -> nnx.Module:
@@ -68,7 +64,7 @@ def export(config: Config) -> dict[str, Any]:
     folder = absolute(config.export_dir)
     source = weight_source(WeightSettings.of(config))
     _check_is_not_the_source(config, source)
-    _check_no_run_is_meant(config)
+    check_no_run_is_meant(config, "export")
     if config.export_adapter:
         _check_has_adapter(config, source)
     layout = export_layout(config, folder)
@@ -114,14 +110,3 @@ def _check_has_adapter(config: Config, source: WeightSource) -> None:
             f"export_adapter=true, but the model has no adapter: its weights are {source.describe()}. "
             "Name a LoRA run in load_parameters_path, and leave lora.enable_lora on."
         )
-
-
-def _check_no_run_is_meant(config: Config) -> None:
-    """A training command with only its name changed would export the weights from before training."""
-    if config.run_name and not isinstance(source_of_keys(WeightSettings.of(config)), Saved):
-        run = RunFolder(RunSettings.of(config))
-        if latest_checkpoint(run.checkpoints):
-            raise ConfigError(
-                f"run_name={config.run_name} does not choose the weights to export. "
-                f"Set {override('load_parameters_path', run.path)} instead."
-            )

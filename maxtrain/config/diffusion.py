@@ -24,7 +24,7 @@ _PROMPTS = ("prompt", "prompts_file")
 _TEXT_KEYS = (
     "max_position_embeddings max_target_length z_loss_multiplier logits_dot_in_fp32 skip_padding "
     "sparse_matmul megablox train_data_columns eval_data_columns tokenizer_path tokenizer_type "
-    "tiktoken_encoding add_bos add_eos packing max_segments_per_seq synthetic_documents_per_row"
+    "tiktoken_encoding add_bos add_eos packing max_segments_per_seq synthetic_documents_per_row data_streams"
 )
 
 

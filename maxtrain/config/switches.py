@@ -67,7 +67,11 @@ def _model(layers: Layers) -> None:
             preset, place = _size_of_wan(layers, index), index
     if not preset:
         return
-    if values.merge(*layers.layers[:place]).get("model_name") not in published.HUB_NAMES:
+    earlier = values.merge(*layers.layers[:place])
+    named = published.preset_of(earlier.get("hf_model", ""))
+    if named not in ("", preset) and not layers.names_weights(since=place):
+        layers.layers[place]["hf_model"] = published.HUB_NAMES[preset]
+    if earlier.get("model_name") not in published.HUB_NAMES:
         defaults = read_bundled(published.CONFIGS[preset])
         layers.layers.insert(0, {name: value for name, value in defaults.items() if name != "hf_model"})
     elif not layers.names_weights(since=place):
@@ -208,9 +212,12 @@ def _data(layers: Layers) -> None:
     has_data = layers.get("dataset_path") or layers.get("hf_path")
 
     records = layers.get("dataset_save_location")
-    if kind == "tfrecord" and not has_data and records and absolute(records).is_dir():
-        records, place = layers.switch("dataset_save_location")
-        layers.layers[place]["dataset_path"] = records
+    if kind == "tfrecord" and not has_data:
+        if records and (absolute(records).is_dir() or not layers.get("tiny")):
+            records, place = layers.switch("dataset_save_location")
+            layers.layers[place]["dataset_path"] = records
+        else:
+            layers.notices.append("dataset_type=tfrecord has no effect until train_data_dir names the files.")
 
     name, place = layers.take("dataset_name")
     if name == all_keys()["dataset_name"].default:  # as in a run's stored config

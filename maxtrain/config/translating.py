@@ -70,8 +70,8 @@ class _Reader:
         if name == "enable_lora":  # Beside a language model it is a slip for `lora.enable_lora`.
             return self.for_diffusion
         tables = maxdiffusion.ALIASES, maxdiffusion.SYNTHETIC_ALIASES, maxdiffusion.SWITCHES
-        is_listed = any(name in table for table in (*tables, maxdiffusion.NEUTRAL_ONLY))
-        return is_listed or name.partition(".")[0] in maxdiffusion.NO_EFFECT
+        is_idle = name in maxdiffusion.NEUTRAL_ONLY or name.partition(".")[0] in maxdiffusion.NO_EFFECT
+        return any(name in table for table in tables) or (is_idle and self.for_diffusion)
 
     def _translated(self, name: str, value: Any, beside: Values) -> Values:
         if name in all_keys():

@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from maxtrain.api import Config
 from maxtrain.checkpoints.diffusers.config import encoder_keys
 from maxtrain.checkpoints.diffusers.folder import PipelineFolder, is_diffusers
+from maxtrain.checkpoints.format import latest_checkpoint
 from maxtrain.checkpoints.huggingface.files import ModelFiles
+from maxtrain.checkpoints.run_folder import RunFolder, RunSettings
 from maxtrain.checkpoints.sources import HuggingFace, Saved, WeightSettings, WholeModel, source_of_keys
 from maxtrain.config import values
 from maxtrain.config.hf_sizes import check_sizes
 from maxtrain.config.schema import all_keys, architecture_keys, default_values
 from maxtrain.errors import ConfigError
 from maxtrain.models.registry import is_diffusion
+from maxtrain.runtime.text import override
 
 TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tiktoken_encoding", "add_bos", "add_eos")
 # What a diffusion model needs, beside its weights, to make pictures like those that it was trained on.
@@ -18,7 +22,7 @@ PIPELINE_KEYS = (
     *("encoders_path", "encoders_revision"),
     *("sampler", "flow_shift", "time_shift", "base_shift", "max_shift", "shift_token_range"),
     *("num_inference_steps", "guidance_scale", "training_guidance_scale"),
-    *("resolution", "height", "width", "num_frames", "max_sequence_length"),
+    *("resolution", "height", "width", "num_frames", "fps", "max_sequence_length"),
 )
 # Where the user sets one of these, the others that came with it no longer hold.
 _DISPLACED_BY = {
@@ -92,3 +96,14 @@ def _check_family(known: dict[str, Any], origin: str) -> None:
             f"The model {origin} has decoder_block={family}, which is not registered{used}. "
             "Stored weights never import code: name the file that registers it in plugins."
         )
+
+
+def check_no_run_is_meant(config: Config, verb: str) -> None:
+    """A training command with only its name changed would take the weights from before training."""
+    if config.run_name and not isinstance(source_of_keys(WeightSettings.of(config)), Saved):
+        run = RunFolder(RunSettings.of(config))
+        if latest_checkpoint(run.checkpoints):
+            raise ConfigError(
+                f"run_name={config.run_name} does not choose the weights to {verb}. "
+                f"Set {override('load_parameters_path', run.path)} instead."
+            )

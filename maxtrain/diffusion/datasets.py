@@ -8,11 +8,13 @@ from etils import epath
 
 from maxtrain.api import Config
 from maxtrain.checkpoints.run_folder import DEFAULT_BASE
+from maxtrain.config.schema import changed_keys
 from maxtrain.data.latents import synthetic, tfrecords
 from maxtrain.data.latents.cache import RECIPE, Cache, CachedLatents, Contents
 from maxtrain.data.latents.dataset import LatentDataset, digest_of
 from maxtrain.data.latents.folder import is_media, read_folder
 from maxtrain.data.latents.format import LatentFormat
+from maxtrain.data.latents.originals import Original
 from maxtrain.data.latents.tables import Columns, read_tables
 from maxtrain.data.readers.files import list_files, open_file
 from maxtrain.data.readers.shards import reading
@@ -70,14 +72,18 @@ class NamedLatents:
             return functools.partial(read_tables, self._selection.open_hf(decode=False), columns)
         if self.is_made_up or self._is_cache or self._record_files:
             return None
+        tables = [
+            file for file in self._files if file.suffix.lower() == ".parquet" and file.stem != "metadata"
+        ]
         if any(map(is_media, self._files)):
             if not self._path.is_dir():
                 raise DataError(
                     f"{self._path} names pictures or clips. Name their folder, with the captions."
                 )
-            found = read_folder(self._path, self._files, columns.caption_column)
-            return lambda: found
-        if tables := [file for file in self._files if file.suffix.lower() == ".parquet"]:
+            found = read_folder(self._path, self._files, columns)
+            if not tables or any(isinstance(one, Original) for one in found):
+                return lambda: found
+        if tables:
             return functools.partial(
                 read_tables, [open_file(file, columns.choose) for file in tables], columns
             )
@@ -100,7 +106,7 @@ class NamedLatents:
     @property
     def _chosen_cache(self) -> str:
         """The key is for the training data. Other data, for evaluation, has its cache in the usual place."""
-        is_training_data = self.describe() == NamedLatents(self._config, evaluation=False).describe()
+        is_training_data = self._source == NamedLatents(self._config, evaluation=False)._source
         return self._config.latent_cache_path if is_training_data else ""
 
     def _default_caches(self) -> epath.Path:
@@ -126,6 +132,22 @@ class NamedLatents:
             )
         if re.search(r";|,\s*[\d.]+$", name) and not path.exists():
             raise DataError(f"A diffusion model cannot read the mixture {name}. Put its parts in one folder.")
+        return self._split_of(path)
+
+    def _split_of(self, path: epath.Path) -> epath.Path:
+        """In a folder that has a subfolder for `train_split`, each split is its own subfolder."""
+        config = self._config
+        if self._evaluation and config.eval_dataset_path:
+            return path
+        splits = {"train_split": config.train_split}
+        if self._evaluation:
+            splits = {"eval_split": config.eval_split} | splits
+        has_splits = (path / config.train_split).is_dir()
+        for key, split in splits.items():
+            if has_splits and (path / split).is_dir():
+                return path / split
+            if key in changed_keys(config):
+                raise DataError(f"{key}={split} needs the subfolders {', '.join(splits.values())} in {path}.")
         return path
 
     @functools.cached_property
@@ -135,7 +157,13 @@ class NamedLatents:
 
     @functools.cached_property
     def _files(self) -> list[epath.Path]:
-        return _files_beside_caches(self._path)
+        """Those for evaluation are no part of the training data, even if they lie in its folder."""
+        files = _files_beside_caches(self._path)
+        if self._evaluation or not self._config.eval_dataset_path:
+            return files
+        held_out = absolute(self._config.eval_dataset_path)
+        others = [file for file in files if held_out not in (absolute(file), *absolute(file).parents)]
+        return others or files
 
     @functools.cached_property
     def _record_files(self) -> list[epath.Path]:
@@ -165,12 +193,17 @@ class NamedLatents:
         contents = cache.read_contents()
         if contents is None:
             raise DataError(f"The encoding into {cache.folder} did not finish. Run `maxtrain encode` again.")
-        if edited := _edited_originals(contents, self._config.caption_column):
+        edited, removed = _changed_originals(contents)
+        mend = (
+            f"To update it, set {override('dataset_path', contents.source)} "
+            f"{override('latent_cache_path', cache.folder)}"
+        )
+        if edited:
             raise DataError(
-                f"The cache {cache.folder} is stale, since these have changed: {first_few(edited, 5)}. "
-                f"To update it, set {override('dataset_path', contents.source)} "
-                f"{override('latent_cache_path', cache.folder)}"
+                f"The cache {cache.folder} is stale, since these have changed: {first_few(edited, 5)}. {mend}"
             )
+        if removed:
+            process.warn(f"The cache still holds files that were removed: {first_few(removed, 5)}. {mend}")
         return CachedLatents(cache, contents)
 
 
@@ -181,17 +214,19 @@ def _files_beside_caches(path: epath.Path) -> list[epath.Path]:
     return [file for file in files if caches.isdisjoint(file.parents)] if caches else files
 
 
-def _edited_originals(contents: Contents, caption_column: str) -> list[str]:
+def _changed_originals(contents: Contents) -> tuple[list[str], list[str]]:
+    """The files that were edited, and those that are gone. Neither, if all are gone."""
     if not os.path.isdir(contents.source):
-        return []
+        return [], []
     root = epath.Path(contents.source)
     files = _files_beside_caches(root)
     if not any(map(is_media, files)):
-        return []
-    entries, _ = take_stock(read_folder(root, files, caption_column), contents.entries)
+        return [], []
+    entries, skipped = take_stock(read_folder(root, files, Columns(*contents.columns)), contents.entries)
+    now: dict[str, tuple] = {one.name: ("", ()) for one in skipped if (root / one.name).exists()}
+    now |= {entry.name: (entry.digest, entry.captions) for entry in entries}
     before = {entry.name: (entry.digest, entry.captions) for entry in contents.entries}
-    return [
-        entry.name
-        for entry in entries
-        if entry.name in before and before[entry.name] != (entry.digest, entry.captions)
-    ]
+    if before.keys().isdisjoint(now):  # They were rows of a table.
+        return [], []
+    edited = [name for name in before if name in now and now[name] != before[name]]
+    return edited, [name for name in before if name not in now]

@@ -58,9 +58,8 @@ def update_cache(config: Config, cache: Cache, source: str, originals: Originals
 
     for digest in {entry.digest for entry in entries} - sizes.keys():
         sizes[digest] = Size(*cache.read_latents(digest).shape[1:])
-    contents = Contents(
-        source, [entry._replace(size=sizes[entry.digest]) for entry in entries], sorted(skipped)
-    )
+    entries = [entry._replace(size=sizes[entry.digest]) for entry in entries]
+    contents = Contents(source, (config.image_column, config.caption_column), entries, sorted(skipped))
     cache.write_contents(contents)
     return CachedLatents(cache, contents)
 

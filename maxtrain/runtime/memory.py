@@ -61,7 +61,7 @@ class MemoryBudget(Settings):
         grow = "On CPU the limit is half of the machine's memory" if _is_cpu(mesh) else "Use more devices"
         raise OutOfMemory(
             f"Not enough memory: this run needs {self.describe(mesh, needs)}.\n"
-            f"{shrink}, or lower per_device_batch_size or max_target_length. "
+            f"{shrink}, or lower per_device_batch_size or max_target_length (for pictures, their size). "
             f"{grow}; memory_limit_gb sets another, and -1 lifts it."
         )
 

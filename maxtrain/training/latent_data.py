@@ -15,6 +15,7 @@ from maxtrain.data.latents.order import Order, Shuffling
 from maxtrain.data.latents.sizes import Geometry
 from maxtrain.data.tokenizers import Tokenizer
 from maxtrain.diffusion.datasets import NamedLatents
+from maxtrain.runtime import process
 from maxtrain.training.batches import BatchLayout
 from maxtrain.training.feeds import Position, Rows, RunFeed, refuse_own_feeds
 
@@ -64,6 +65,11 @@ class LatentData:
             start = positions.resume(position, start, dataset, self.describe())
         epochs = None if config.num_epoch == -1 or dataset.is_endless else config.num_epoch
         order = Order(dataset, shuffling, epochs, layout.size)
+        if late := order.late_examples():
+            process.warn(
+                f"{late:,} examples have sizes too rare to fill half a batch of {layout.size}, so their turn "
+                "comes only every few epochs. size_buckets=false crops all to one size."
+            )
         batches = Batches(dataset, self._fields, order, layout.local_rows, CaptionDropout.of(config))
         return LatentFeed(batches, order, start)
 

@@ -37,7 +37,7 @@ def test_a_folder_of_two_shapes_trains_and_resumes_exactly(tmp_path, capsys):
 
     rows = read_metrics(results["run_folder"])
     spec = model_spec(wan(**keys))
-    for row, tokens in zip(rows, [16, 15, 16, 16], strict=True):
+    for row, tokens in zip(rows, [16, 16, 15, 16], strict=True):
         assert row["perf/per_device_tflops"] == pytest.approx(2 * 3 * spec.flops((tokens,)) / 1e12)
 
     train(wan(**keys, run_name="parts", steps=2))

@@ -108,5 +108,5 @@ def test_an_export_refuses_what_diffusers_cannot_build_and_a_folder_of_other_thi
     with pytest.raises(ConfigError, match=r"cannot have base_mlp_dim=100 \(it has 512\)"):
         export_hf(configure(model_name="flux-dev", tiny=True, base_mlp_dim=100, export_dir=tmp_path))
     (tmp_path / "vae").mkdir()
-    with pytest.raises(CheckpointError, match="holds vae, but no diffusion model to replace"):
+    with pytest.raises(CheckpointError, match="holds vae, but no WanTransformer3DModel to replace"):
         export_hf(configure(**TINY, export_dir=tmp_path))

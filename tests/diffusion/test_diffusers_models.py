@@ -7,6 +7,7 @@ import pytest
 
 from maxtrain import load_model
 from maxtrain.api import Field
+from maxtrain.errors import CheckpointError
 from maxtrain.export_hf import export_hf
 from maxtrain.train import train
 from tests.diffusion import pipelines
@@ -25,7 +26,21 @@ def test_a_prediction_is_diffusers(request, tmp_path, family, scan):
     config = configure(hf_model=folder, scan_layers=scan)
     inputs = random_inputs(config)
     expected = their_prediction(pipeline.transformer, inputs)
+    np.testing.assert_allclose(load_model(config)(**inputs, return_dict=False), expected, atol=5e-4)
+
+
+def test_one_prompt_serves_a_batch_of_clips(wan):
+    config = configure(hf_model=wan.folder)
+    inputs = random_inputs(config)
+    inputs["encoder_hidden_states"] = inputs["encoder_hidden_states"][:1]
+    expected = their_prediction(wan.pipeline.transformer, inputs)
     np.testing.assert_allclose(load_model(config)(**inputs), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(("source", "target"), [("transformer", ""), ("", "transformer"), ("", "vae")])
+def test_an_export_replaces_no_part_of_its_own_pipeline(wan, source, target):
+    with pytest.raises(CheckpointError, match="to replace"):
+        export_hf(configure(hf_model=wan.folder / source, export_dir=wan.folder / target, dry_run=True))
 
 
 class Batches:

@@ -200,3 +200,34 @@ def test_a_dry_run_writes_nothing_and_mistakes_are_refused(folder, tmp_path):
         caption.unlink()
     with pytest.raises(DataError, match=r"(?s)no picture or clip with a caption.*2\.png"):
         encode(flux(dataset_path=folder))
+
+
+def test_splits_are_subfolders_and_evaluation_files_are_not_trained_on(tmp_path):
+    write_pictures(tmp_path / "train", [(16, 16)] * 3)
+    write_pictures(tmp_path / "test", [(16, 16)] * 2)
+    config = flux(dataset_path=tmp_path, eval_split="test", latent_cache_path=tmp_path / "cache")
+    assert encode(config)["examples"] == 3
+    assert first_batch(config, 4)["documents"].sum() == 2
+    with pytest.raises(DataError, match="train_split=other needs the subfolders"):
+        encode(flux(dataset_path=tmp_path, train_split="other"))
+    (tmp_path / "train").rename(tmp_path / "all")
+    results = encode(flux(dataset_path=tmp_path, eval_dataset_path=tmp_path / "test"))
+    assert (results["examples"], results["evaluation"]["examples"]) == (3, 2)
+
+
+def test_metadata_as_other_tools_write_it_and_a_cache_that_remembers_its_columns(tmp_path, caplog):
+    folder = write_pictures(tmp_path / "photos", [(16, 16)] * 3)
+    (folder / "phone.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(12))
+    rows = [{"video": str(folder / "0.png"), "Prompt": "a"}, {"video": "1.png"}]
+    rows += [{"video": name, "Prompt": "c"} for name in ("2.png", "phone.heic")]
+    (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    results = encode(flux(dataset_path=folder, image_column="video", caption_column="prompt"))
+    reasons = {one["name"]: one["reason"] for one in results["skipped_files"]}
+    assert results["examples"] == 2 and reasons["1.png"] == "its caption is empty"
+    assert "HEIF" in reasons["phone.heic"]
+    with pytest.raises(DataError, match="no column 'text'"):
+        encode(flux(dataset_path=folder, image_column="video"))
+
+    (folder / "2.png").unlink()
+    assert first_batch(flux(dataset_path=results["cache"]), 3)["documents"].sum() == 2
+    assert "still holds files that were removed: 2.png" in caplog.text

@@ -2,10 +2,13 @@
 
 import collections
 import json
+import types
 
 import numpy as np
 import pytest
 
+from maxtrain.data.latents.order import Order, Shuffling
+from maxtrain.data.latents.sizes import Size
 from maxtrain.data.position import OtherData, OtherOrder
 from tests.diffusion.data_support import open_data, read_steps, wan, wan_record, write_records
 
@@ -35,7 +38,7 @@ def test_every_example_comes_once_an_epoch_and_a_step_holds_one_size(path):
     numbers = numbers_in(steps)
     assert collections.Counter(np.concatenate(numbers)) == dict.fromkeys(range(11), 3)
     assert len(steps) == 6 + 3 + 1  # 21, 9 and 3 examples, in fours
-    assert {SIZES[step[0]] for step in numbers[:3]} == set(SIZES)
+    assert {SIZES[step[0]] for step in numbers[:6]} == set(SIZES)
     for (batch, _), step in zip(steps, numbers, strict=True):
         assert [tuple(size) for size in batch["size"][: len(step)]] == [SIZES[step[0]]] * len(step)
         assert np.count_nonzero(batch["latents"]) == len(step) * 3 * np.prod(SIZES[step[0]])
@@ -121,3 +124,14 @@ def test_synthetic_rows_are_standard_normals_that_no_step_repeats():
         assert len({row.tobytes() for row in rows}) >= (120 if name == "latents" else 115)
         assert abs(rows.mean()) < 0.03
         assert abs(rows.std() - 1) < 0.03
+
+
+def test_one_picture_of_a_rare_shape_does_not_fill_an_early_step():
+    sizes = [Size(1, 2, 2)] * 80 + [Size(1, 1, 2)]
+    dataset = types.SimpleNamespace(sizes=sizes, buckets=(sizes[0], sizes[-1]))
+    order = Order(dataset, Shuffling(True, 0), None, batch_size=8)
+    drawn, turns = [0, 0], []
+    for _ in range(81):
+        draws, drawn = order.next_step(drawn, range(8))
+        turns.append(draws[0].example == 80)
+    assert (turns.index(True), drawn, order.late_examples()) == (40, [640, 8], 1)

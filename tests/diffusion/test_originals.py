@@ -15,6 +15,7 @@ from maxtrain.data.latents.dataset import Skipped
 from maxtrain.data.latents.folder import read_folder
 from maxtrain.data.latents.pixels import Unusable, read_pixels
 from maxtrain.data.latents.sizes import Geometry
+from maxtrain.data.latents.tables import Columns
 from maxtrain.data.readers.files import list_files
 from maxtrain.errors import DataError
 from tests.diffusion.data_support import noise, write_clip
@@ -32,7 +33,7 @@ def read(file, **sizes):
 
 def captions_in(folder, column="text"):
     root = epath.Path(folder)
-    found = read_folder(root, list_files(root), column)
+    found = read_folder(root, list_files(root), Columns("image", column))
     return {one.name: one.reason if isinstance(one, Skipped) else one.captions for one in found}
 
 

@@ -57,9 +57,16 @@ def pipeline_keys(folder: PipelineFolder) -> Keys:
         with _naming(folder, "scheduler", SCHEDULER_CONFIG):
             of_sampling, unfollowed = read_scheduler(folder.config("scheduler", SCHEDULER_CONFIG))
         if unfollowed:
-            _warn(folder, "Sampling does not follow these options of the scheduler in %s: %s.", unfollowed)
+            _warn(
+                folder, "Sampling and exports leave out these options of the scheduler in %s: %s.", unfollowed
+            )
         keys |= of_sampling
     return keys | encoder_keys(folder)
+
+
+def lacks_encoders(folder: PipelineFolder) -> bool:
+    """An export of ours that has none was trained with the built-in ones."""
+    return not encoder_keys(folder) and OWN_OPTION not in folder.config(folder.transformer)
 
 
 def encoder_keys(folder: PipelineFolder) -> Keys:

@@ -21,27 +21,27 @@ from maxtrain.errors import CheckpointError
 from maxtrain.models.diffusion.specs import DiffusionSpec
 from maxtrain.runtime import process
 
-# What belongs to the model in a folder. Other files are left alone.
-_MODEL_FILES = re.compile(
-    r"(model_index|config)\.json|diffusion_pytorch_model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|transformer|vae|scheduler|(text_encoder|tokenizer)(_2)?"
+# What belongs to each kind of model in a folder. Other files are left alone.
+_TRANSFORMER_FILES = re.compile(
+    r"config\.json|diffusion_pytorch_model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
+_PIPELINE_FILES = re.compile(r"model_index\.json|transformer|vae|scheduler|(text_encoder|tokenizer)(_2)?")
 _TOKENIZER_FILES = (
     "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt "
     "spiece.model"
 )
 
 
-def check_destination(folder: epath.Path) -> None:
-    """An export replaces an earlier one of diffusers, but not files that only have the same names."""
+def check_destination(folder: epath.Path, form: DiffusersForm, as_pipeline: bool) -> None:
+    """An export replaces a model of the very same kind, and nothing else."""
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"export_dir={folder} is a file. Name a folder.")
     names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    taken = list(filter(_MODEL_FILES.fullmatch, names))
-    is_model = MODEL_INDEX in taken or (CONFIG in taken and CLASS in read_json(folder / CONFIG))
-    if taken and not is_model:
+    taken = [name for name in names if _TRANSFORMER_FILES.fullmatch(name) or _PIPELINE_FILES.fullmatch(name)]
+    marker, kind = (MODEL_INDEX, form.pipelines[0]) if as_pipeline else (CONFIG, form.transformer)
+    if taken and not (marker in taken and read_json(folder / marker).get(CLASS) == kind):
         raise CheckpointError(
-            f"export_dir={folder} holds {taken[0]}, but no diffusion model to replace. Name another folder."
+            f"export_dir={folder} holds {taken[0]}, but no {kind} to replace. Name another folder."
         )
 
 
@@ -67,7 +67,7 @@ def write_transformer(folder: epath.Path, options: Options, shards: Shards) -> N
     if not process.is_leader():
         _take_part(shards)
         return
-    with replacing(folder, _MODEL_FILES, CONFIG) as staging:
+    with replacing(folder, _TRANSFORMER_FILES, CONFIG) as staging:
         write_shards(staging, shards, DIFFUSERS_WEIGHTS)
         _write_json(staging / CONFIG, options)
 
@@ -89,7 +89,7 @@ def write_pipeline(
         raise CheckpointError(f"The {MODEL_INDEX} of {encoders.files.hf_model} lacks {', '.join(unlisted)}.")
     index = {CLASS: form.pipelines[0], **WRITTEN_FOR} | {part: encoders.index[part] for part in copied}
     index |= {TRANSFORMER: ["diffusers", form.transformer], "scheduler": ["diffusers", scheduler[CLASS]]}
-    with replacing(folder, _MODEL_FILES, MODEL_INDEX) as staging:
+    with replacing(folder, _PIPELINE_FILES, MODEL_INDEX) as staging:
         for part in (TRANSFORMER, "scheduler", *copied):
             (staging / part).mkdir()
         write_shards(staging / TRANSFORMER, shards, DIFFUSERS_WEIGHTS)

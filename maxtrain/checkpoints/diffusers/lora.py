@@ -63,6 +63,8 @@ class LoraFile(AdapterFolder):
         modules = [name.removesuffix(LORA_A) for name, x in tensors.items() if _is_factor_a(x)]
         problems = [f"{name}{LORA_B} is missing" for name in modules if name + LORA_B not in tensors]
         problems += [f"{x.name} is {x.dtype}" for x in tensors.values() if "float" not in x.dtype]
+        if any(name.endswith(_ALPHA) for name in tensors):
+            problems += [f"{name}{_ALPHA} is missing" for name in modules if name + _ALPHA not in tensors]
         if problems:
             raise self.misfit(problems)
         updates = {}
@@ -88,7 +90,7 @@ class LoraFile(AdapterFolder):
         if unknown := [self.updates[module].a.name for module in ours if not ours[module]]:
             raise self.misfit([f"{name} has no place in the model" for name in unknown])
         widest = max(self.updates.values(), key=lambda update: (update.rank, update.scale))
-        return keys_for(widest.rank, widest.scale, set(ours.values()))
+        return keys_for(widest.rank, widest.scale or 1, set(ours.values()))
 
     def reader(self, blueprint: Blueprint, read_base: Callable[[Shapes], Weights]) -> AdapterReader:
         from maxtrain.checkpoints.diffusers.lora_weights import LoraReader

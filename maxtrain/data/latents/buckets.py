@@ -60,7 +60,9 @@ class Buckets(Settings):
             columns = min(max(round(short / column), 1), tokens)
             wide = (rows * row, tokens // rows * column)
             tall = (tokens // columns * row, columns * column)
-            for one in wide, tall:
+            side = math.isqrt(height * width)
+            square = (max(side // row, 1) * row, max(side // column, 1) * column)
+            for one in [square] if shape == 1 else [wide, tall]:
                 if all(_mismatch(one[0] / one[1], own) > _SAME_SHAPE for own in own_shapes):
                     sides.append(one)
         return sides

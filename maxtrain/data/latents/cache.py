@@ -66,6 +66,7 @@ class Entry(NamedTuple):
 
 class Contents(NamedTuple):
     source: str  # the folder or dataset that was encoded
+    columns: tuple[str, str]  # its `image_column` and `caption_column`
     entries: list[Entry]
     skipped: list[Skipped]
 
@@ -128,7 +129,8 @@ class Cache:
                 Entry(name, stamp, digest, tuple(captions), Size(*size))
                 for name, stamp, digest, captions, size in stored["entries"]
             ]
-            return Contents(stored["source"], entries, [Skipped(*one) for one in stored["skipped"]])
+            skipped = [Skipped(*one) for one in stored["skipped"]]
+            return Contents(stored["source"], tuple(stored["columns"]), entries, skipped)
 
     def _begin(self, recipe: Recipe, names: list[str]) -> None:
         if any(not name.startswith(".") for name in names):

@@ -1,7 +1,8 @@
 """Which examples each step gets. It depends on the seed and the batch size, and on no host or mesh.
 
 Each bucket is a stream of its examples, shuffled anew in each epoch. A batch runs on across an epoch's end,
-so only a bucket's very last one is short. A step takes from the bucket that is the fewest epochs along.
+so only a bucket's very last one is short. A step takes from the bucket whose next batch lies, at its middle,
+the fewest epochs along. So at any time every example has been seen about as often.
 """
 
 import math
@@ -44,18 +45,28 @@ class Order:
 
     def next_step(self, drawn: Drawn, rows: range) -> tuple[list[Draw], Drawn] | None:
         """These rows of the batch, as far as it has them, and `drawn` after it. None at the data's end."""
-        progress = [taken / count for taken, count in zip(drawn, self._counts, strict=True)]
-        bucket = progress.index(min(progress))
-        count = self._counts[bucket]
-        start = drawn[bucket]
-        stop = start + self._batch_size
-        if self._epochs is not None:
-            stop = min(stop, self._epochs * count)
-        if stop <= start:
+        batches = [self._next_batch(taken, count) for taken, count in zip(drawn, self._counts, strict=True)]
+        middles = {
+            bucket: (batch.start + batch.stop) / self._counts[bucket]
+            for bucket, batch in enumerate(batches)
+            if batch
+        }
+        if not middles:
             return None
-        places = range(start, stop)[rows.start : rows.stop]
-        draws = [Draw(self._streams[bucket][place], place // count) for place in places]
-        return draws, [*drawn[:bucket], stop, *drawn[bucket + 1 :]]
+        bucket = min(middles, key=middles.__getitem__)
+        places = batches[bucket][rows.start : rows.stop]
+        draws = [Draw(self._streams[bucket][place], place // self._counts[bucket]) for place in places]
+        return draws, [*drawn[:bucket], batches[bucket].stop, *drawn[bucket + 1 :]]
+
+    def late_examples(self) -> int:
+        """Those in buckets so small beside a batch that their first turn comes after the first epoch."""
+        late = [count for count in self._counts if len(self._next_batch(0, count)) > 2 * count]
+        return sum(late) if len(late) < len(self._counts) else 0
+
+    def _next_batch(self, taken: int, count: int) -> range:
+        """Its places in a bucket's stream."""
+        stop = taken + self._batch_size
+        return range(taken, stop if self._epochs is None else min(stop, self._epochs * count))
 
     def steps_left(self, drawn: Drawn) -> int | None:
         if self._epochs is None:

@@ -13,6 +13,8 @@ from maxtrain.data.latents.buckets import Buckets
 from maxtrain.errors import ConfigError
 
 _ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # The further frames of a JPEG or a TIFF are no clip.
+# A video decoder would take the tiles of such a picture for streams, and give only the first.
+_HEIF_STARTS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 _DEFAULT_DELAY_MS = 100  # What browsers give an animation's frame that states next to none.
 _TIME_SLACK = 0.002  # Some containers round a frame's time to a millisecond.
 
@@ -42,6 +44,9 @@ def _decode(file: IO[bytes], buckets: Buckets, fps: float) -> list[np.ndarray]:
     try:
         image = pillow.open(file)
     except pillow.UnidentifiedImageError:
+        file.seek(0)
+        if file.read(12)[4:] in _HEIF_STARTS:
+            raise Unusable("it is a HEIF picture, which is not read: convert it to JPEG or PNG") from None
         file.seek(0)
         return _resampled(_video_frames(file), buckets, fps)
     if image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):

@@ -32,7 +32,7 @@ def rows_of(shard: Shard, choose: ColumnChoice) -> Iterator[tuple[int, list[Any]
             for record in shard.records(block):
                 try:
                     row = shard.parse(record.content)
-                    cells = [row[column] for column in choose(list(row))]
+                    cells = [row.get(column) for column in choose(list(row))]
                 except ValueError as error:
                     raise shard.error_at(record.offset, error) from None
                 yield record.offset, cells
@@ -42,16 +42,16 @@ def read_tables(shards: Sequence[Shard], columns: Columns) -> Iterator[Original 
     for shard in shards:
         for offset, (picture, caption) in rows_of(shard, columns.choose):
             name = shard.locate(offset)
-            if file := _file_in(picture):
+            if file := _file_in(picture, epath.Path(shard.name).parent):
                 yield with_captions(name, [caption], file)
             else:
                 yield Skipped(name, f"its {columns.image_column} holds no file, but {picture!r:.60}")
 
 
-def _file_in(cell: Any) -> bytes | epath.Path | None:
-    """`datasets` stores a picture as its file's `bytes`, or else as its `path`."""
+def _file_in(cell: Any, folder: epath.Path) -> bytes | epath.Path | None:
+    """`datasets` stores a picture as its file's `bytes`, or else as its `path`. `folder` is the table's."""
     if isinstance(cell, Mapping):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str) and cell and "://" not in cell.removeprefix("hf://"):
-        return epath.Path(cell)
+        return epath.Path(cell) if epath.Path(cell).exists() else folder / cell
     return cell if isinstance(cell, bytes) else None

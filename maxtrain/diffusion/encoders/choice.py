@@ -1,6 +1,10 @@
 """The encoders that a config names: those of `encoders_path`, or the built-in ones."""
 
 from maxtrain.api import Config
+from maxtrain.checkpoints.diffusers.config import lacks_encoders
+from maxtrain.checkpoints.diffusers.folder import PipelineFolder
+from maxtrain.checkpoints.huggingface.files import ModelFiles
+from maxtrain.data.readers.shards import warn_once
 from maxtrain.diffusion.encoders.builtin import CosineAutoencoder, WordEncoder
 from maxtrain.diffusion.encoders.fingerprint import fingerprint
 from maxtrain.diffusion.encoders.interface import Autoencoder, TextEncoder
@@ -15,6 +19,11 @@ from maxtrain.models.registry import model_spec
 def autoencoder_for(config: Config) -> Autoencoder:
     """Its weights are read now, and freed with the object."""
     if not config.encoders_path:
+        if config.hf_model and lacks_encoders(PipelineFolder(ModelFiles.of(config))):
+            warn_once(
+                f"hf_model={config.hf_model} has no encoders, and the built-in ones mean nothing to "
+                "pretrained weights. Name its pipeline in encoders_path."
+            )
         return CosineAutoencoder(
             config.latent_channels, config.vae_spatial_factor, config.vae_temporal_factor
         )

@@ -7,6 +7,7 @@ from tqdm import tqdm
 from maxtrain.api import Config
 from maxtrain.checkpoints.sources import WeightSettings, weight_source
 from maxtrain.config.building import blueprint_for, mesh_for, model_name_of
+from maxtrain.config.weights import check_no_run_is_meant
 from maxtrain.diffusion.encoders.choice import autoencoder_for, describe_encoders, text_encoder_for
 from maxtrain.diffusion.sampling.denoiser import Denoiser, decoded
 from maxtrain.diffusion.sampling.output import Output
@@ -17,6 +18,7 @@ from maxtrain.runtime.memory import MemoryBudget, bytes_per_device
 
 
 def run_generation(config: Config) -> dict[str, Any]:
+    check_no_run_is_meant(config, "sample from")
     output = Output.of(config)
     if process.is_leader():
         output.check_place()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from maxtrain.api import Config
-from maxtrain.config.schema import changed_keys
 from maxtrain.data.latents.sizes import Geometry
 from maxtrain.diffusion.encoders.interface import EncodedText, Latents, TextEncoder
 from maxtrain.diffusion.sampling.samplers import SAMPLERS, Schedule
@@ -108,17 +107,11 @@ class Request:
     def notices(self) -> Iterator[str]:
         """Names the keys that are set, and change nothing."""
         config = self._config
-        changed = changed_keys(config)
         key = self._conventions.second_pass_key
-        for other in {"guidance_scale", "true_cfg_scale"} - {key}:
-            is_input = other == "guidance_scale" and self.spec.takes_guidance
-            if other in changed and config[other] > 1 and not is_input:
-                yield f"{other} has no effect on this model. {key} guides it."
         if config.negative_prompt and not self.has_second_pass:
             yield f"negative_prompt has no effect unless {key} is above 1."
-        if config.prompt_2 and not self._uses_prompt_2:
-            when = "beside prompts_file" if config.prompts_file else "on this model"
-            yield f"prompt_2 has no effect {when}."
+        if config.prompt_2 and config.prompts_file:
+            yield "prompt_2 has no effect beside prompts_file."
 
     @property
     def _uses_prompt_2(self) -> bool:

@@ -26,6 +26,8 @@ class NativeDotGeneral(CpuDotGeneral):
         if batch or not (suits and left and right) or min(left[0].shape) < _FEWEST_ROWS:
             return super().product(lhs, rhs, dimensions, gradient)
         (a, a_axis), (b, b_axis) = left, right
+        if a.shape[a_axis] != b.shape[b_axis]:  # The C++ checks nothing.
+            raise TypeError(f"Cannot multiply {lhs.shape} by {rhs.shape}: their summed axes differ.")
         (result,) = call_in_float32(
             "matmul",
             [(a.shape[1 - a_axis], b.shape[1 - b_axis])],

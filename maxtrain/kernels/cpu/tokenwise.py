@@ -25,10 +25,12 @@ class NativeTokenwise(Tokenwise):
         return _norm(epsilon, False, tokens, scale, jnp.zeros_like(scale)).reshape(x.shape)
 
     def gated_sum(self, x: Array, gate: Array, branch: Array) -> Array:
-        return (x + _gated(branch, _per_example(gate, x))).astype(x.dtype)
+        return (x + _gated(branch, _per_example(gate, branch))).astype(x.dtype)
 
     def rotate_pairs(self, x: Array, cos: Array, sin: Array) -> Array:
-        return _rotate(x.reshape(*x.shape[:2], -1), cos[:, 0], sin[:, 0]).reshape(x.shape)
+        batch, length, _, dim = x.shape
+        cos, sin = (jnp.broadcast_to(table[:, 0], (length, dim)) for table in (cos, sin))
+        return _rotate(x.reshape(batch, length, -1), cos, sin).reshape(x.shape)
 
 
 def _per_example(vector: Array, x: Array) -> Array:

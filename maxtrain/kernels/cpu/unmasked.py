@@ -26,7 +26,9 @@ from maxtrain.kernels.cpu.calling import call_in_float32
 
 
 def _forward(scale: float, q: Queries, k: Keys, v: Values) -> tuple[Context, Any]:
-    batch, length, heads, _ = q.shape
+    batch, length, heads, dim = q.shape
+    if k.shape != (batch, k.shape[1], heads, dim) or v.shape[:3] != k.shape[:3]:  # The C++ checks nothing.
+        raise ValueError(f"Queries of {q.shape} do not go with keys of {k.shape} and values of {v.shape}.")
     shapes = [(batch, length, heads, v.shape[3]), (batch, heads, length)]
     context, log_sum = call_in_float32("attend_unmasked", shapes, q, k, v, scale=np.float32(scale))
     context, log_sum = checkpoint_name((context.astype(q.dtype), log_sum), "context")

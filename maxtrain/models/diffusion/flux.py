@@ -62,10 +62,12 @@ class Flux(nnx.Module):
         txt_ids: Float[Array, "text 3"],
         guidance: Float[Array, " batch"] | None = None,
         dropout_key: Array | None = None,
+        return_dict: bool = True,
     ) -> Patches:
         """The velocity of each token, in float32. The arguments are those of diffusers' `forward`.
 
         `timestep` is the noise level, from 0 to 1. Dropout is on only with a `dropout_key`.
+        The result is one array whatever `return_dict` is.
         """
         spec = self.spec
         image = self.patches_in(hidden_states)

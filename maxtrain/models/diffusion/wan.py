@@ -46,19 +46,22 @@ class Wan(nnx.Module):
         timestep: Float[Array, " batch"],
         encoder_hidden_states: Float[Array, "batch text text_dim"],
         dropout_key: Array | None = None,
+        return_dict: bool = True,
     ) -> Latents:
         """The velocity of the latents, in float32. The arguments are those of diffusers' `forward`.
 
         `timestep` is the noise level in thousandths. Dropout is on only with a `dropout_key`.
+        The result is one array whatever `return_dict` is.
         """
         spec = self.spec
         grid = grid_of(hidden_states, spec.patch)
         x = self.patches_in(to_patches(hidden_states, spec.patch))
         time = self.time_in(sinusoids(jnp.atleast_1d(timestep), spec.time_dim))
+        text = self.text_in(encoder_hidden_states)
         given = Conditioning(
             vector=self.time_modulation(jax.nn.silu(time)),
             rotation=rotation_at(jnp.asarray(positions_in(grid)), spec.rope_dims, spec.rope_base),
-            text=self.text_in(encoder_hidden_states),
+            text=jnp.broadcast_to(text, (len(x), *text.shape[1:])),
             dropout_key=dropout_key,
         )
         x, _ = self.layers(x, given)

@@ -15,7 +15,7 @@ from maxtrain.diffusion.sampling.denoiser import Denoiser, decoded
 from maxtrain.diffusion.sampling.output import check_installed
 from maxtrain.diffusion.sampling.pictures import FORMATS, grid
 from maxtrain.diffusion.sampling.request import Request
-from maxtrain.errors import Diverged
+from maxtrain.errors import CheckpointError, Diverged
 from maxtrain.models.summary import format_summary
 from maxtrain.runtime import process
 from maxtrain.runtime.paths import replace_file
@@ -90,7 +90,7 @@ class PeriodicSamples(Periodic):
                     replace_file(self._folder / name, picture.content)
         except CutShort:
             process.warn(f"The samples after step {step} were cut short, and are not written.")
-        except Diverged as error:
+        except (Diverged, CheckpointError, OSError) as error:
             process.warn(f"The samples after step {step} are not written. {error}")
 
     def _poll(self) -> None:
