@@ -98,5 +98,5 @@ def _rotate(x: Array, cos: Array, sin: Array) -> Array:
 
 _rotate.defvjp(
     lambda x, cos, sin: (_rotate(x, cos, sin), (cos, sin)),
-    lambda angles, d_y: (_turned(d_y, *angles, -1), None, None),
+    lambda angles, d_y: (_turned(d_y, angles[0], angles[1], -1), None, None),
 )
