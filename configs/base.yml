@@ -209,7 +209,7 @@ max_sequence_length: 512  # [> 0, <= 65536] Tokens that a caption or a prompt is
 
 ## Diffusion: training
 noise_distribution: "uniform"  # [uniform | logit_normal] How an example's noise level is drawn, between 0 (clean) and 1 (pure noise).
-logit_mean: 0.0  # logit_normal: the mean before the sigmoid.
+logit_mean: 0.0  # [>= -100, <= 100] logit_normal: the mean before the sigmoid.
 logit_std: 1.0  # [> 0] logit_normal: the standard deviation before the sigmoid.
 noise_shift: 1.0  # [> 0] Moves the drawn levels towards pure noise if it is above 1, as `flow_shift` does in sampling.
 loss_weighting: "none"  # [none | bell | inverse_square | cosmap] An example's weight, by its noise level; see docs/diffusion.md.
@@ -241,8 +241,8 @@ sample_interval: 0  # [>= 0, or -1] In training, sample after every so many step
 sampler: "euler"  # [euler | unipc] How a step is taken. A diffusers folder brings its own, and the five keys below.
 flow_shift: 1.0  # [> 0] Moves the steps towards pure noise if it is above 1.
 time_shift: false  # Take the shift from the picture's size, and not from `flow_shift`.
-base_shift: 0.5  # time_shift: the logarithm of the shift at the first of `shift_token_range`.
-max_shift: 1.15  # time_shift: the same at the second.
+base_shift: 0.5  # [>= -100, <= 100] time_shift: the logarithm of the shift at the first of `shift_token_range`.
+max_shift: 1.15  # [>= -100, <= 100] time_shift: the same at the second.
 shift_token_range: [256, 4096]  # [> 0] time_shift: two numbers of image tokens.
 
 ## Numerics

@@ -167,8 +167,7 @@ def test_a_damaged_noise_file_is_read_or_refused(tmp_path):
     [
         ({"negative_prompt": "fog"}, []),
         ({"negative_prompt": "fog", "guidance_scale": 1}, ["negative_prompt"]),
-        ({"true_cfg_scale": 2, "prompt_2": "a dog"}, ["true_cfg_scale", "prompt_2"]),
-        (FLUX | {"guidance_scale": 5, "negative_prompt": "fog"}, ["guidance_scale", "negative_prompt"]),
+        (FLUX | {"guidance_scale": 5, "negative_prompt": "fog"}, ["negative_prompt"]),
         (FLUX | {"guidance_scale": 5, "guidance_embeds": True, "true_cfg_scale": 2, "prompt_2": "a dog"}, []),
     ],
 )

@@ -122,7 +122,7 @@ def test_steps_go_on_while_an_upload_hangs_and_its_checkpoint_waits_for_it(tmp_p
     released, write_bytes, seen = threading.Event(), type(epath.Path(tmp_path)).write_bytes, {}
 
     def hang(path, data):
-        assert released.wait(timeout=600)
+        assert path.suffix == ".draft" or released.wait(timeout=600)  # A draft is a local file.
         return write_bytes(path, data)
 
     class Release(Callback):

@@ -45,7 +45,7 @@ def test_a_matmul_and_its_gradients_are_numpys(sizes):
     def project(x, kernel):
         return NativeDotGeneral(Chip("cpu"))(x, kernel, (((2,), (0,)), ((), ())))
 
-    assert "maxtrain_matmul" in jax.jit(project).lower(x, kernel).as_text()
+    assert "maxtrain_dense" in jax.jit(project).lower(x, kernel).as_text()
     wide = kernel.astype(np.float64)
     expected = x @ wide, d_y @ wide.T, np.tensordot(x.astype(np.float64), d_y, ((0, 1), (0, 1)))
     assert_close(value_and_gradients(project, x, kernel), expected)

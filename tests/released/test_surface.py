@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from maxtrain import pyconfig
+from maxtrain.errors import ConfigError
 from tests.released.surface import accepts, surface
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
@@ -66,12 +68,20 @@ def test_public_names_and_their_arguments(released, today):
             assert broken_calls(arguments, new["methods"][method]) == [], f"{name}.{method}"
 
 
+def _resolves(name, value):
+    """A value may be opened for a new kind of model, as long as base.yml's still refuses it."""
+    try:
+        return accepts(name, value) and bool(pyconfig.resolve(["test", "base.yml"], **{name: value}))
+    except ConfigError:
+        return False
+
+
 def test_keys_keep_their_defaults_and_the_values_that_they_take_and_refuse(released, today):
     for name, old in released["keys"].items():
         default = today["keys"][name]["default"]
         assert (default, type(default)) == (old["default"], type(old["default"])), name
         assert [value for value in old.get("takes", []) if not accepts(name, value)] == [], name
-        assert [value for value in old.get("refuses", []) if accepts(name, value)] == [], name
+        assert [value for value in old.get("refuses", []) if _resolves(name, value)] == [], name
 
 
 @pytest.mark.parametrize("part", ["aliases", "presets", "tiny", "configs"])

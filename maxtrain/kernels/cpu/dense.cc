@@ -93,7 +93,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, Operand lhs, Operand rhs, int64_t lhs_ax
 }
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_matmul, Matmul,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtrain_dense, Matmul,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<Operand>()

@@ -29,7 +29,7 @@ class NativeDotGeneral(CpuDotGeneral):
         if a.shape[a_axis] != b.shape[b_axis]:  # The C++ checks nothing.
             raise TypeError(f"Cannot multiply {lhs.shape} by {rhs.shape}: their summed axes differ.")
         (result,) = call_in_float32(
-            "matmul",
+            "dense",
             [(a.shape[1 - a_axis], b.shape[1 - b_axis])],
             a.astype(dtype),
             b.astype(dtype),
