@@ -168,7 +168,7 @@ def test_latents_that_are_not_finite_are_not_stored(folder, monkeypatch):
     monkeypatch.setattr(type(autoencoder), "encode", lambda self, pixels: np.full((1, 3, 1, 8, 8), np.inf))
     with pytest.raises(DataError, match=r"0\.png is not finite"):
         encode(flux(dataset_path=folder))
-    assert not list(folder.rglob("*.npz"))
+    assert not list(folder.rglob("*.safetensors.gz"))
 
 
 @pytest.mark.parametrize("reader", ["ours", pytest.param("hf", marks=pytest.mark.slow)])

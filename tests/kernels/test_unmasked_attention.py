@@ -68,3 +68,13 @@ def test_a_cpu_takes_the_native_kernel_only_where_there_is_no_mask():
 
     assert chosen(causal=False) == (NATIVE_UNMASKED, "")
     assert chosen() == (selection.BLOCKWISE, "")
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(8300, 77, False), (300, 300, True)])
+def test_splash_lowers_for_a_tpu(queries, keys, causal):
+    """This needs no libtpu, and so stops short of its compiler."""
+    request = request_for(TPU, "bfloat16", 128, 128, 1, causal=causal, same_length=causal)
+    q, k = (jax.ShapeDtypeStruct((1, length, 2, 128), jnp.bfloat16) for length in (queries, keys))
+    gradient = jax.grad(lambda *qkv: SPLASH.attend(request, *qkv, None, None).sum(), (0, 1, 2))
+    lowered = jax.jit(gradient).trace(q, k, k).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("tpu_custom_call") == 3

@@ -54,10 +54,3 @@ def test_a_model_too_large_for_the_chip_is_reported_as_not_fitting(tmp_path):
     results, _ = compile_for(tmp_path, compile_topology="v5e-1", **sizes)
     assert results["fits"] is False
     assert results["argument_bytes"] == pytest.approx(results["parameters"] * 12, rel=0.01)
-
-
-@pytest.mark.tpu_compile
-def test_splash_compiles_without_a_mask_at_a_length_that_no_tile_divides(tmp_path):
-    clip = {"height": 80, "width": 240, "num_frames": 9, "per_device_batch_size": 1}
-    results, _ = compile_for(tmp_path, model_name="wan2.1-1.3b", compile_topology="v5e-4", **clip)
-    assert results["fits"] is True and "splash_mha_dkv" in " ".join(results["kernels"])

@@ -1,25 +1,27 @@
 """A folder of encoded pictures and captions.
 
     latent_cache.json   the recipe: the encoders and the keys that made everything here. It is written first.
-    latents/*.npz       named by a digest of the original file's bytes
-    text/*.npz          named by a digest of the caption, so that equal captions are stored once
+    latents/*           named by a digest of the original file's bytes
+    text/*              named by a digest of the caption, so that equal captions are stored once
     examples.json       which files with which captions are the dataset. It is written last.
 
+Arrays are safetensors, wrapped by gzip for its checksum. NumPy's reader is not thread-safe on Python 3.11.
 A file is whole or absent, and its name decides its content. So an encoding can be cut short at any moment,
 several processes can share one, and an edited original is never taken for what it was.
 """
 
 import contextlib
-import io
+import gzip
 import json
 import secrets
-import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 from etils import epath
 
 from maxtrain.data.latents.dataset import Caption, Example, LatentDataset, Skipped, digest_of
@@ -30,6 +32,7 @@ from maxtrain.runtime.paths import is_remote
 
 RECIPE = "latent_cache.json"
 _CONTENTS = "examples.json"
+_ARRAYS = ".safetensors.gz"
 _VERSION = 1
 
 
@@ -90,25 +93,27 @@ class Cache:
         """The digests under "latents" or "text"."""
         with reading(self.folder):
             folder = self.folder / kind
-            return {path.stem for path in folder.iterdir()} if folder.exists() else set()
+            return (
+                {path.name.removesuffix(_ARRAYS) for path in folder.iterdir()} if folder.exists() else set()
+            )
 
     def write_latents(self, digest: str, latents: np.ndarray) -> None:
-        self._write_arrays(f"latents/{digest}.npz", latents=latents.astype(np.float32))
+        self._write_arrays(f"latents/{digest}{_ARRAYS}", latents=latents.astype(np.float32))
 
     def read_latents(self, digest: str) -> np.ndarray:
-        return self._read_arrays(f"latents/{digest}.npz")["latents"]
+        return self._read_arrays(f"latents/{digest}{_ARRAYS}")["latents"]
 
     def write_caption(self, caption: str, encoded: Caption) -> None:
         """The text is kept in the type that the run gives it anyway, and without its padding of zeros."""
         length = np.flatnonzero(encoded.text.any(axis=1)).max(initial=-1) + 1
         text = encoded.text[:length].astype(np.float32)
         if self.recipe.keys["dtype"] == "bfloat16":
-            text = text.astype(ml_dtypes.bfloat16).view(np.uint16)  # NumPy's files lack the type.
+            text = text.astype(ml_dtypes.bfloat16).view(np.uint16)  # NumPy's own types lack it.
         pooled = {} if encoded.pooled is None else {"pooled": encoded.pooled}
-        self._write_arrays(f"text/{digest_of(caption)}.npz", text=text, **pooled)
+        self._write_arrays(f"text/{digest_of(caption)}{_ARRAYS}", text=text, **pooled)
 
     def read_caption(self, caption: str) -> Caption:
-        arrays = self._read_arrays(f"text/{digest_of(caption)}.npz")
+        arrays = self._read_arrays(f"text/{digest_of(caption)}{_ARRAYS}")
         text = arrays["text"]
         return Caption(
             text.view(ml_dtypes.bfloat16) if text.dtype == np.uint16 else text, arrays.get("pooled")
@@ -149,17 +154,14 @@ class Cache:
             return Recipe(**stored)
 
     def _write_arrays(self, name: str, **arrays: Any) -> None:
-        file = io.BytesIO()
-        np.savez(file, **arrays)
-        self._write(name, file.getvalue())
+        content = safetensors.numpy.save({key: np.ascontiguousarray(x) for key, x in arrays.items()})
+        self._write(name, gzip.compress(content, compresslevel=0, mtime=0))
 
     def _read_arrays(self, name: str) -> dict[str, np.ndarray]:
-        """A zip file has checksums, so damage shows."""
         path = self.folder / name
         try:
-            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as arrays:
-                return dict(arrays)
-        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            return safetensors.numpy.load(gzip.decompress(path.read_bytes()))
+        except (OSError, EOFError, zlib.error, safetensors.SafetensorError) as error:
             raise DataError(
                 f"{path} is missing or damaged. Delete it, and encode the original files again."
             ) from error
