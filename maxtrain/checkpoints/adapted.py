@@ -67,7 +67,9 @@ class Adapted:
         if self.stored is None:
             return f"{self.places[0].describe()}, with a fresh adapter"
         merged = "" if self.adapter.lora.enable_lora else " merged in"
-        return f"{self.places[0].describe()}, with the adapter of {self.stored.name}{merged}"
+        is_averaged = not isinstance(self.stored, AdapterFolder) and self.stored.is_averaged
+        adapter = "the averaged adapter" if is_averaged else "the adapter"
+        return f"{self.places[0].describe()}, with {adapter} of {self.stored.name}{merged}"
 
     def record_of_base(self) -> dict[str, Any]:
         """What a checkpoint holds in the base's place."""

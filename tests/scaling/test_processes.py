@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from maxtrain.train import train
-from tests.support import ROOT, command_line, read_metrics, tiny
+from tests.diffusion.data_support import write_pictures
+from tests.support import ROOT, command, command_line, read_metrics, tiny
 
 STEPS, HEARTBEAT = 50, 30
 pytestmark = pytest.mark.slow
@@ -286,3 +287,22 @@ def test_a_single_process_opens_no_socket():
         assert not calls and not psutil.Process().net_connections(), calls
     """
     subprocess.run([sys.executable, "-c", code, "base.yml", "tiny=true"], check=True, cwd=ROOT)
+
+
+def test_two_processes_share_the_encoding_of_a_folder_and_train_as_one_device_does(start, keys, tmp_path):
+    folder = write_pictures(tmp_path / "photos", [(16, 16)] * 7)
+    own = {
+        "model_name": "wan2.1-1.3b",
+        "base_num_query_heads": 4,
+        "resolution": 32,
+        "text_dim": 8,
+        "steps": 3,
+    }
+    own |= {"dataset_path": folder, "base_output_directory": tmp_path, "num_epoch": 2, "ema_decay": 0.5}
+    own |= {"caption_dropout_rate": 0.3, "eval_interval": 3, "timesteps_list": "[500]"}
+    codes, _, errors = finish(start(by_hand, **own, run_name="two"))
+    assert codes == [0, 0], errors
+    command("train", "base.yml", **keys | own | {"per_device_batch_size": 4}, run_name="one")
+    one, two = (read_metrics(tmp_path / name) for name in ("one", "two"))
+    for row, name in [(0, "learning/loss"), (2, "learning/loss"), (2, "eval/avg_loss")]:
+        assert two[row][name] == pytest.approx(one[row][name], abs=1e-4)
