@@ -43,8 +43,8 @@ def update_cache(config: Config, cache: Cache, source: str, originals: Originals
     digests = {entry.name: entry.digest for entry in entries}
     for missing in _in_shares(set(digests.values()), cache, "latents"):
         missing -= unusable.keys()
-        todo = {name: digest for name, digest in digests.items() if digest in missing}
-        unusable |= _encode_files(config, cache, originals, todo)
+        to_encode = {name: digest for name, digest in digests.items() if digest in missing}
+        unusable |= _encode_files(config, cache, originals, to_encode)
     skipped += [Skipped(entry.name, unusable[entry.digest]) for entry in entries if entry.digest in unusable]
     entries = [entry for entry in entries if entry.digest not in unusable]
     if not entries:

@@ -15,7 +15,15 @@ from maxtrain.checkpoints.diffusers.forms import DiffusersForm
 from maxtrain.checkpoints.diffusers.names import plan_for
 from maxtrain.checkpoints.diffusers.options import CLASS, WRITTEN_FOR, Options
 from maxtrain.checkpoints.diffusers.scheduler import SCHEDULER_CONFIG
-from maxtrain.checkpoints.huggingface.export import Shards, in_shards, replacing, to_host, write_shards
+from maxtrain.checkpoints.huggingface.export import (
+    Shards,
+    in_shards,
+    names_in_destination,
+    replacing,
+    take_part,
+    to_host,
+    write_shards,
+)
 from maxtrain.checkpoints.huggingface.files import CONFIG, DIFFUSERS_WEIGHTS, MODEL_INDEX, read_json
 from maxtrain.errors import CheckpointError
 from maxtrain.models.diffusion.specs import DiffusionSpec
@@ -34,9 +42,7 @@ _TOKENIZER_FILES = (
 
 def check_destination(folder: epath.Path, form: DiffusersForm, as_pipeline: bool) -> None:
     """An export replaces a model of the very same kind, and nothing else."""
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"export_dir={folder} is a file. Name a folder.")
-    names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    names = names_in_destination(folder)
     taken = [name for name in names if _TRANSFORMER_FILES.fullmatch(name) or _PIPELINE_FILES.fullmatch(name)]
     marker, kind = (MODEL_INDEX, form.pipelines[0]) if as_pipeline else (CONFIG, form.transformer)
     if taken and not (marker in taken and read_json(folder / marker).get(CLASS) == kind):
@@ -65,7 +71,7 @@ def shards_of(family: str, spec: DiffusionSpec, weights: Weights) -> Shards:
 def write_transformer(folder: epath.Path, options: Options, shards: Shards) -> None:
     """Every process calls this, and the leader writes."""
     if not process.is_leader():
-        _take_part(shards)
+        take_part(shards)
         return
     with replacing(folder, _TRANSFORMER_FILES, CONFIG) as staging:
         write_shards(staging, shards, DIFFUSERS_WEIGHTS)
@@ -82,7 +88,7 @@ def write_pipeline(
 ) -> None:
     """As `write_transformer`, with copies of the autoencoder, the text encoders and their tokenizers."""
     if not process.is_leader():
-        _take_part(shards)
+        take_part(shards)
         return
     copied = ("vae", *form.text_encoders, *form.tokenizers)
     if unlisted := [part for part in copied if not encoders.lists(part)]:
@@ -102,7 +108,7 @@ def write_pipeline(
 
 
 def _files_of(pipeline: PipelineFolder, part: str, is_tokenizer: bool) -> Iterator[epath.Path]:
-    fetch = functools.partial(_fetch, pipeline, part)
+    fetch = functools.partial(pipeline.fetch, part)
     if is_tokenizer:
         yield from filter(None, map(fetch, _TOKENIZER_FILES.split()))
         return
@@ -111,16 +117,6 @@ def _files_of(pipeline: PipelineFolder, part: str, is_tokenizer: bool) -> Iterat
     single = posixpath.basename(pipeline.weights_file(part))
     is_sharded = all(file.name != single for file in weights)
     yield from filter(None, map(fetch, [CONFIG, f"{single}.index.json"] if is_sharded else [CONFIG]))
-
-
-def _fetch(pipeline: PipelineFolder, part: str, name: str) -> epath.Path | None:
-    return pipeline.files.fetch(pipeline.path(part, name))
-
-
-def _take_part(shards: Shards) -> None:
-    """Gathering a weight needs every process."""
-    for _ in shards:
-        pass
 
 
 def _write_json(file: epath.Path, content: Options) -> None:

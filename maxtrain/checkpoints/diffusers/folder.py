@@ -5,6 +5,8 @@ import posixpath
 from dataclasses import dataclass
 from typing import Any
 
+from etils import epath
+
 from maxtrain.checkpoints.huggingface.files import (
     CONFIG,
     DIFFUSERS_WEIGHTS,
@@ -49,14 +51,17 @@ class PipelineFolder:
         return self.index.get(part) not in (None, [None, None])
 
     def has(self, part: str, name: str = CONFIG) -> bool:
-        return self.lists(part) and self.files.fetch(self.path(part, name)) is not None
+        return self.lists(part) and self.fetch(part, name) is not None
 
     def path(self, part: str, name: str) -> str:
         return posixpath.join(part, name)
 
+    def fetch(self, part: str, name: str) -> epath.Path | None:
+        return self.files.fetch(self.path(part, name))
+
     def config(self, part: str, name: str = CONFIG) -> dict[str, Any]:
         """The options of a part, such as "transformer" or "vae"."""
-        file = self.files.fetch(self.path(part, name))
+        file = self.fetch(part, name)
         if not file:
             raise CheckpointError(f"{self.files.hf_model} has no {self.path(part, name)}.")
         return read_json(file, LARGEST_CONFIG)

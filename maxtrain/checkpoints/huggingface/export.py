@@ -37,16 +37,20 @@ MODEL_FILES = re.compile(
 )
 
 
-def check_destination(folder: epath.Path) -> None:
-    """An export replaces an earlier model, but not files that only have the same names."""
+def names_in_destination(folder: epath.Path) -> list[str]:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"export_dir={folder} is a file. Name a folder.")
+    return sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+
+
+def check_destination(folder: epath.Path) -> None:
+    """An export replaces an earlier model, but not files that only have the same names."""
+    taken = list(filter(MODEL_FILES.fullmatch, names_in_destination(folder)))
     if (folder / OPTIONS).exists():  # transformers would load that adapter, and not the model
         raise CheckpointError(f"export_dir={folder} holds an adapter. Name another folder.")
-    taken = _files_in(folder, MODEL_FILES)
     if taken and not any((folder / name).exists() for name in (SINGLE, INDEX)):
         raise CheckpointError(
-            f"export_dir={folder} holds {taken[0].name}, but no model to replace. Name another folder."
+            f"export_dir={folder} holds {taken[0]}, but no model to replace. Name another folder."
         )
 
 
@@ -62,8 +66,7 @@ def write_model(
     assert isinstance(blueprint.spec, ModelSpec), "write_options refuses any other"
     shards = _shards(form, blueprint.spec, weights)
     if not process.is_leader():
-        for _ in shards:
-            pass
+        take_part(shards)
         return
     with replacing(folder, MODEL_FILES, CONFIG) as staging:
         if write_tokenizer:
@@ -86,6 +89,12 @@ def in_shards(sizes: dict[str, int], assemble: Callable[[str], np.ndarray], sing
     for number, names in enumerate(groups, 1):
         file = single if len(groups) == 1 else f"{stem}-{number:05}-of-{len(groups):05}.safetensors"
         yield file, {name: assemble(name) for name in names}
+
+
+def take_part(shards: Shards) -> None:
+    """For a process that does not write. Gathering a weight needs them all."""
+    for _ in shards:
+        pass
 
 
 def write_shards(folder: epath.Path, shards: Shards, single: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from etils import epath
 
 from maxtrain.checkpoints.adapted import Adapted
-from maxtrain.checkpoints.huggingface.export import MODEL_FILES, replacing, to_host
+from maxtrain.checkpoints.huggingface.export import MODEL_FILES, names_in_destination, replacing, to_host
 from maxtrain.checkpoints.huggingface.files import CONFIG, read_json
 from maxtrain.checkpoints.peft.names import TENSORS
 from maxtrain.checkpoints.peft.options import OPTIONS
@@ -23,9 +23,7 @@ _ADAPTER_FILES = re.compile(f"{re.escape(OPTIONS)}|{re.escape(TENSORS)}|{MODEL_F
 
 def check_adapter_destination(folder: epath.Path) -> None:
     """An export replaces an earlier adapter, and nothing else."""
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"export_dir={folder} is a file. Name a folder.")
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    names = names_in_destination(folder)
     taken = sorted(filter(MODEL_FILES.fullmatch, names))
     if CONFIG in taken or (taken and OPTIONS not in names):
         raise CheckpointError(

@@ -24,12 +24,12 @@ class Part:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if it has no such file."""
-        file = self.folder.files.fetch(f"{self.name}/{name}")
+        file = self.folder.fetch(self.name, name)
         return read_json(file) if file else {}
 
     def read_files(self, names: Iterable[str]) -> dict[str, bytes]:
         """Those of them that it has."""
-        paths = {name: self.folder.files.fetch(f"{self.name}/{name}") for name in names}
+        paths = {name: self.folder.fetch(self.name, name) for name in names}
         return {name: path.read_bytes() for name, path in paths.items() if path}
 
     def model(self, option: str, kinds: Mapping[str, type[A]]) -> "StoredModel[A]":

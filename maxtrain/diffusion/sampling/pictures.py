@@ -21,7 +21,8 @@ _H264 = {"crf": "18", "colorspace": "smpte170m"}
 def grid(clips: Sequence[Clip], columns: int | None = None) -> Clip:
     """Row by row, and about square unless `columns` is given. Spare cells are black."""
     columns = columns or math.ceil(math.sqrt(len(clips)))
-    spare = [np.zeros_like(clips[0])] * (-len(clips) % columns)
+    rows = math.ceil(len(clips) / columns)
+    spare = [np.zeros_like(clips[0])] * (rows * columns - len(clips))
     return einops.rearrange(
         [*clips, *spare], "(row column) f h w c -> f (row h) (column w) c", column=columns
     )
